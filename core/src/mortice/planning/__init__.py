@@ -1,0 +1,1 @@
+"""Decides how a model is served on a device, from its config alone."""

@@ -1,0 +1,120 @@
+"""Model families. Most only describe their model, and core's one decoder runs the description."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+Activation = Literal["silu", "gelu_tanh"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightNames:
+    """Where a checkpoint keeps each part, less `.weight` or `.bias`. `None` means that there is no such part.
+
+    The defaults are Llama's. Names after `layer` are relative to it.
+    """
+
+    embedding: str = "model.embed_tokens"
+    embedding_norm: str | None = None
+    final_norm: str = "model.norm"
+    head: str = "lm_head"
+    layer: str = "model.layers.{}"
+    attention_norm: str = "input_layernorm"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    """Three matrices, or one whose rows go head by head: its query, its key, its value."""
+    query_norm: str | None = None
+    key_norm: str | None = None
+    attention_out: str = "self_attn.o_proj"
+    attention_out_norm: str | None = None
+    mlp_norm: str = "post_attention_layernorm"
+    gate: str | None = "mlp.gate_proj"
+    up: str = "mlp.up_proj"
+    down: str = "mlp.down_proj"
+    mlp_out_norm: str | None = None
+    optional_prefix: str = "model."
+    """What checkpoints saved without the output head leave off every name."""
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotary positions over the whole head, pairing element `i` with `i + head_dim / 2`."""
+
+    frequencies: tuple[float, ...]
+    magnitude: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelDescription:
+    """All that the planner and the decoder know of a model."""
+
+    vocab_size: int
+    hidden_size: int
+    mlp_size: int
+    max_positions: int | None
+    """`None` where the architecture sets no bound."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    scale: float
+    windows: tuple[int | None, ...]
+    """One for each layer."""
+    soft_cap: float | None = None
+    alibi: bool = False
+    rope: Rope | None = None
+
+    norm: Literal["rms", "layer"] = "rms"
+    norm_eps: float = 1e-6
+    norm_offset: float = 0.0
+    """Added to every norm's weight."""
+    activation: Activation = "silu"
+    biases: tuple[Literal["qkv", "attention_out", "mlp"], ...] = ()
+    embedding_scale: float = 1.0
+    tied_head: bool = False
+    logit_soft_cap: float | None = None
+    names: WeightNames = field(default_factory=WeightNames)
+    float16_overflows: Literal["no", "sometimes", "yes"] = "no"
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.windows)
+
+
+class Weights(Protocol):
+    def read(self, name: str, *shape: int) -> Tensor:
+        """A checkpoint's tensor, on the CPU and in its stored dtype. It must have this shape."""
+
+
+class PagedAttention(Protocol):
+    def __call__(self, layer: int, qkv: Tensor) -> Tensor:
+        """Apply the description's rotary positions, store the keys and values, and attend.
+
+        qkv is contiguous [tokens, (heads + 2 × KV heads) × head dim], and is overwritten.
+        The result is [tokens, heads × head dim].
+        """
+
+
+class Model(Protocol):
+    def forward(
+        self, tokens: Tensor, positions: Tensor, attention: PagedAttention, rows: Tensor | None
+    ) -> Tensor:
+        """The last hidden states of a step's tokens: of those at `rows`, or of all."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Contiguous float32 [rows, vocabulary]."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFamily:
+    name: str
+    """The `model_type` of the `config.json` that it takes."""
+    describe: Callable[[Any], ModelDescription]
+    """Reads a transformers config. It raises `ValueError` for a setting that it cannot honour."""
+    build: Callable[[ModelDescription, Weights, torch.dtype, str], Model] | None = None
+    """Makes the model on the named torch device, for an architecture that the decoder cannot express."""

@@ -1,0 +1,43 @@
+"""Allocation of large tensors, and of the paged cache in the order that a backend asks for."""
+
+import contextlib
+import math
+import mmap
+
+import torch
+from torch import Tensor
+
+from mortice.plugin.attention import AttentionSpec, KVDType
+from mortice.plugin.capabilities import Capabilities, StrideOrder
+from mortice.plugin.device import Device
+
+
+def torch_dtype(name: KVDType) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Tensor:
+    """Zeros which, on a CPU, take up memory only once they are written."""
+    if device != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # a kernel built without huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+
+def allocate_cache(
+    spec: AttentionSpec, capabilities: Capabilities, pages: int, device: Device
+) -> tuple[Tensor, Tensor]:
+    """One layer's zeroed keys and values, each [pages, page size, KV heads, head dim]."""
+    shape = (pages, spec.page_size, spec.num_kv_heads, spec.head_dim)
+
+    def allocate(order: StrideOrder) -> Tensor:
+        stored = lazy_zeros(
+            tuple(shape[axis] for axis in order), torch_dtype(spec.kv_dtype), device.torch_name
+        )
+        return stored.permute([order.index(axis) for axis in range(4)])
+
+    return allocate(capabilities.key_order), allocate(capabilities.value_order)
