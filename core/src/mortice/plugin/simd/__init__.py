@@ -1,0 +1,68 @@
+"""Vector code in numba, for core's CPU ops and for CPU attention plugins.
+
+Everything compiles for any x86-64 or Arm processor, and uses the widest instructions found.
+"""
+
+from mortice.plugin.simd.host import LANES, PANEL, TILE_ROWS
+from mortice.plugin.simd.kernels import compiled, thread_count, threaded
+from mortice.plugin.simd.pointers import (
+    ELEMENTS,
+    F32,
+    I32,
+    I64,
+    Element,
+    Pointer,
+    operand_dtype,
+    pointer,
+    stack_floats,
+    take_ticket,
+)
+from mortice.plugin.simd.tiles import CACHE_LINE, multiply, multiply_packed
+from mortice.plugin.simd.vectors import (
+    LOG2_E,
+    Vector,
+    broadcast,
+    exp2,
+    if_at_least,
+    lane_max,
+    lane_numbers,
+    lane_sum,
+    load,
+    maximum,
+    sigmoid,
+    store,
+)
+
+__all__ = [
+    "CACHE_LINE",
+    "ELEMENTS",
+    "F32",
+    "I32",
+    "I64",
+    "LANES",
+    "LOG2_E",
+    "PANEL",
+    "TILE_ROWS",
+    "Element",
+    "Pointer",
+    "Vector",
+    "broadcast",
+    "compiled",
+    "exp2",
+    "if_at_least",
+    "lane_max",
+    "lane_numbers",
+    "lane_sum",
+    "load",
+    "maximum",
+    "multiply",
+    "multiply_packed",
+    "operand_dtype",
+    "pointer",
+    "sigmoid",
+    "stack_floats",
+    "store",
+    "take_ticket",
+    "thread_count",
+    "threaded",
+]

@@ -1,0 +1,20 @@
+"""The instructions that numba compiles for. `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` narrow them."""
+
+import platform
+
+from numba import config
+from numba.core.codegen import get_host_cpu_features
+
+_listed = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_features = {feature[1:] for feature in _listed.split(",") if feature.startswith("+")}
+_x86 = platform.machine().lower() in ("x86_64", "amd64")
+
+BF16_DOT = {"avx512bf16", "avx512bw"} <= _features
+HALF_CONVERSIONS = "f16c" in _features or not _x86
+
+LANES = 16
+"""float32 numbers in a vector. LLVM splits a vector over several registers where they are narrower."""
+PANEL = 2 * LANES
+"""Columns of a tile."""
+TILE_ROWS = 8 if "avx512f" in _features else 3 if not _x86 else 2 if "avx" in _features else 1
+"""As many rows of sums as the registers hold beside the operands."""

@@ -1,0 +1,131 @@
+"""The one matrix kernel: up to `TILE_ROWS` × `PANEL` sums, kept in registers along the shared axis."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from numba import types
+from numba.core import cgutils
+
+from mortice.plugin.simd import emit
+from mortice.plugin.simd.emit import BFLOAT16, FLOATS, HALF_WORDS, I16, I32, I64, WORDS
+from mortice.plugin.simd.host import LANES, PANEL, TILE_ROWS
+from mortice.plugin.simd.pointers import intrinsic
+
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class _Tile:
+    builder: Any
+    element: Any  # of b
+    in_pairs: bool  # two steps of the shared axis to an instruction
+    packed: bool
+    c: Any
+    c_stride: Any
+    a: Any
+    a_stride: Any
+    b: Any
+    b_stride: Any
+    depth: Any
+    accumulate: Any
+    ahead: Any
+    ahead_step: Any
+
+    def at(self, base: Any, row: Any, stride: Any, column: Any) -> Any:
+        return self.builder.gep(base, [self.builder.add(self.builder.mul(row, stride), column)])
+
+    def emit(self, rows: int) -> None:
+        builder = self.builder
+        places = [self.at(self.c, I64(r), self.c_stride, I64(h * LANES)) for r in range(rows) for h in (0, 1)]
+        sums = [cgutils.alloca_once(builder, FLOATS) for _ in places]
+        for total in sums:
+            builder.store(emit.constant(FLOATS, 0.0), total)
+        with builder.if_then(self.accumulate):
+            for total, place in zip(sums, places, strict=True):
+                builder.store(emit.read(builder, place, FLOATS), total)
+
+        per_step = 2 if self.in_pairs else 1
+        with cgutils.for_range(builder, builder.udiv(self.depth, I64(per_step))) as loop:
+            lines = per_step * PANEL * self.element.bitwidth // 8 // CACHE_LINE
+            for line in range(lines):
+                number = builder.add(builder.mul(loop.index, I64(lines)), I64(line))
+                ahead = builder.bitcast(self.ahead, cgutils.voidptr_t)
+                emit.prefetch(builder, self.at(ahead, number, self.ahead_step, I64(0)))
+            self.step(sums, builder.mul(loop.index, I64(per_step)), alone=False)
+        if self.in_pairs and not self.packed:
+            with builder.if_then(builder.trunc(self.depth, cgutils.bool_t)):
+                self.step(sums, builder.sub(self.depth, I64(1)), alone=True)
+
+        for total, place in zip(sums, places, strict=True):
+            emit.write(builder, place, builder.load(total))
+
+    def step(self, sums: list[Any], k: Any, alone: bool) -> None:
+        """Add the products of step `k` and, in pairs, of `k + 1`. A step that is `alone` pairs with zero."""
+        builder, halves = self.builder, self.b_halves(k, alone)
+        for row in range(len(sums) // 2):
+            place = self.at(self.a, I64(row), self.a_stride, k)
+            if alone:
+                scalar = builder.zext(emit.read(builder, place, I16), I32)
+            else:
+                scalar = emit.read(builder, place, I32 if self.in_pairs else FLOATS.element)
+            a = emit.splat(builder, scalar)
+            for total, b in zip(sums[2 * row : 2 * row + 2], halves, strict=True):
+                so_far = builder.load(total)
+                added = (
+                    emit.dot_pairs(builder, so_far, b, a)
+                    if self.in_pairs
+                    else emit.multiply_add(builder, a, b, so_far)
+                )
+                builder.store(added, total)
+
+    def b_halves(self, k: Any, alone: bool) -> list[Any]:
+        builder = self.builder
+
+        def read(row: Any, column: int, kind: Any) -> Any:
+            return emit.read(builder, self.at(self.b, row, self.b_stride, I64(column)), kind)
+
+        if not self.in_pairs:
+            kind = emit.stored_type(self.element)
+            return [emit.widen(builder, read(k, column, kind), self.element) for column in (0, LANES)]
+        if self.packed:
+            return [read(k, column, WORDS) for column in (0, PANEL)]
+        whole_row = type(HALF_WORDS)(I16, PANEL)
+        first = read(k, 0, whole_row)
+        second = whole_row(None) if alone else read(builder.add(k, I64(1)), 0, whole_row)
+        woven = [column + row * PANEL for column in range(PANEL) for row in (0, 1)]
+        return [emit.shuffle(builder, first, second, lanes) for lanes in (woven[:PANEL], woven[PANEL:])]
+
+
+def _multiplier(packed: bool) -> Any:
+    @intrinsic
+    def multiply(
+        _: Any, rows: Any, c: Any, c_stride: Any, a: Any, a_stride: Any, b: Any, b_stride: Any,
+        depth: Any, accumulate: Any, ahead: Any, ahead_step: Any,
+    ) -> Any:  # fmt: skip
+        def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            tile = _Tile(builder, b.dtype, a.dtype == BFLOAT16, packed, *arguments[1:])
+            done = builder.append_basic_block("tile.done")
+            switch = builder.switch(arguments[0], done)
+            for count in range(1, TILE_ROWS + 1):
+                block = builder.append_basic_block(f"tile.{count}")
+                switch.add_case(I64(count), block)
+                builder.position_at_end(block)
+                tile.emit(count)
+                builder.branch(done)
+            builder.position_at_end(done)
+
+        size = types.int64
+        return types.void(size, c, size, a, size, b, size, size, types.boolean, ahead, size), lower
+
+    return multiply
+
+
+multiply = _multiplier(packed=False)
+"""`multiply(rows, c, c_stride, a, a_stride, b, b_stride, depth, accumulate, ahead, ahead_step)`.
+
+Sets or adds to float32 `c[rows, PANEL]` the product of `a[rows, depth]` and `b[depth, PANEL]`, where
+`a` is of `operand_dtype`. Meanwhile it prefetches from `ahead`, `ahead_step` bytes for each cache
+line of `b` that it reads.
+"""
+multiply_packed = _multiplier(packed=True)
+"""The same, except that when `a` is bfloat16, `b` is `[depth / 2, PANEL, 2]` and needs no shuffling."""

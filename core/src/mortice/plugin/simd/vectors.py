@@ -1,0 +1,192 @@
+"""A vector of `LANES` float32 numbers as a numba value, with `+ - * /` between vectors and scalars."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+from mortice.plugin.simd import emit
+from mortice.plugin.simd.emit import FLOATS, I32, I64, WORDS, constant
+from mortice.plugin.simd.host import LANES
+from mortice.plugin.simd.pointers import intrinsic
+
+Vector: TypeAlias = Any
+LOG2_E = math.log2(math.e)
+
+
+class _VectorType(types.Type):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__("Vector")
+
+
+_VECTOR = _VectorType()
+register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
+
+
+def _lowering(body: Callable[..., Any]) -> Callable[..., Any]:
+    """Lower `body(builder, *vectors)`, broadcasting the arguments that are scalars."""
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vectors = (
+            value
+            if kind == _VECTOR
+            else emit.splat(builder, context.cast(builder, value, kind, types.float32))
+            for value, kind in zip(arguments, signature.args, strict=True)
+        )
+        return body(builder, *vectors)
+
+    return lower
+
+
+def _define_operator(instruction: str, *functions: Any) -> None:
+    def typer(a: Any, b: Any) -> Any:
+        return _VECTOR if _VECTOR in (a, b) else None
+
+    lower = _lowering(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=("contract",)))
+    for function in functions:
+        type_callable(function)(lambda _: typer)
+        for kinds in (_VectorType, _VectorType), (_VectorType, types.Number), (types.Number, _VectorType):
+            lower_builtin(function, *kinds)(lower)
+
+
+_define_operator("fadd", operator.add, operator.iadd)
+_define_operator("fsub", operator.sub)
+_define_operator("fmul", operator.mul, operator.imul)
+_define_operator("fdiv", operator.truediv)
+
+
+def _larger(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", b, a), b, a)
+
+
+def _exp2(builder: Any, x: Any) -> Any:
+    x = _larger(builder, x, constant(FLOATS, -127.0))
+    # Adding 1.5 × 2^23 leaves the nearest integer in the low bits, and with 127 it is the exponent field.
+    shift = constant(FLOATS, 1.5 * 2**23 + 127)
+    shifted = builder.fadd(x, shift)
+    fraction = builder.fsub(x, builder.fsub(shifted, shift))
+    series = constant(FLOATS, math.log(2) ** 6 / math.factorial(6))
+    for n in range(5, -1, -1):
+        series = emit.multiply_add(
+            builder, series, fraction, constant(FLOATS, math.log(2) ** n / math.factorial(n))
+        )
+    power = builder.shl(builder.bitcast(shifted, WORDS), constant(WORDS, 23))
+    return builder.fmul(series, builder.bitcast(power, FLOATS))
+
+
+def _sigmoid(builder: Any, x: Any) -> Any:
+    exponent = builder.fmul(_larger(builder, x, constant(FLOATS, -80.0)), constant(FLOATS, -LOG2_E))
+    return builder.fdiv(constant(FLOATS, 1.0), builder.fadd(_exp2(builder, exponent), constant(FLOATS, 1.0)))
+
+
+def _reduction(combine: Callable[..., Any]) -> Callable[..., Any]:
+    def reduce(builder: Any, x: Any) -> Any:
+        while (half := x.type.count // 2) > 0:
+            x = combine(builder, *(emit.shuffle(builder, x, x, [*range(i, i + half)]) for i in (0, half)))
+        return builder.extract_element(x, I32(0))
+
+    return _lowering(reduce)
+
+
+@intrinsic
+def broadcast(_: Any, x: Any) -> Any:
+    return _VECTOR(x), _lowering(lambda builder, x: x)
+
+
+@intrinsic
+def lane_numbers(_: Any) -> Any:
+    return _VECTOR(), _lowering(lambda builder: ir.Constant(FLOATS, [float(i) for i in range(LANES)]))
+
+
+@intrinsic
+def maximum(_: Any, a: Any, b: Any) -> Any:
+    """Where `b` is NaN, `a`."""
+    return _VECTOR(a, b), _lowering(_larger)
+
+
+@intrinsic
+def if_at_least(_: Any, x: Any, floor: Any, then: Any, otherwise: Any) -> Any:
+    def choose(builder: Any, x: Any, floor: Any, then: Any, otherwise: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">=", x, floor), then, otherwise)
+
+    return _VECTOR(x, floor, then, otherwise), _lowering(choose)
+
+
+@intrinsic
+def exp2(_: Any, x: Any) -> Any:
+    """Within 3e-7 for x up to 127. It is exactly 0 from -127 down, and keeps NaN."""
+    return _VECTOR(x), _lowering(_exp2)
+
+
+@intrinsic
+def sigmoid(_: Any, x: Any) -> Any:
+    return _VECTOR(x), _lowering(_sigmoid)
+
+
+@intrinsic
+def lane_sum(_: Any, x: Any) -> Any:
+    return types.float32(x), _reduction(lambda builder, a, b: builder.fadd(a, b))
+
+
+@intrinsic
+def lane_max(_: Any, x: Any) -> Any:
+    return types.float32(x), _reduction(_larger)
+
+
+def _first_lanes(builder: Any, count: Any) -> Any:
+    return builder.icmp_signed(
+        "<", ir.Constant(WORDS, [*range(LANES)]), emit.splat(builder, builder.trunc(count, I32))
+    )
+
+
+def _masked(verb: str, kind: Any) -> str:
+    return f"llvm.masked.{verb}.v{LANES}{'f32' if kind == FLOATS else 'i16'}.p0"
+
+
+@intrinsic
+def load(_: Any, source: Any, count: Any) -> Any:
+    """`load(pointer, count)`: lanes from `count` on are zero, and their memory is not touched."""
+    kind = emit.stored_type(source.dtype)
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address, count = arguments
+        with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
+            with whole:
+                all_lanes = emit.read(builder, address, kind), builder.block
+            with part:
+                masked = builder.bitcast(address, kind.as_pointer()), I32(1), _first_lanes(builder, count)
+                some_lanes = (
+                    emit.call(builder, _masked("load", kind), kind, *masked, kind(None)),
+                    builder.block,
+                )
+        stored = builder.phi(kind)
+        stored.add_incoming(*all_lanes)
+        stored.add_incoming(*some_lanes)
+        return emit.widen(builder, stored, source.dtype)
+
+    return _VECTOR(source, types.int64), lower
+
+
+@intrinsic
+def store(_: Any, target: Any, vector: Any, count: Any) -> Any:
+    """`store(pointer, vector, count)` writes the first `count` lanes, or all if there are fewer."""
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        address, vector, count = arguments
+        stored = emit.narrow(builder, vector, target.dtype)
+        with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
+            with whole:
+                emit.write(builder, address, stored)
+            with part:
+                masked = (
+                    builder.bitcast(address, stored.type.as_pointer()),
+                    I32(1),
+                    _first_lanes(builder, count),
+                )
+                emit.call(builder, _masked("store", stored.type), ir.VoidType(), stored, *masked)
+
+    return types.void(target, _VECTOR, types.int64), lower
