@@ -53,6 +53,8 @@ class Trial:
     keys: list[Tensor]
     values: list[Tensor]
     layer: AttentionLayer
+    shared_prefix: int = 0
+    """Leading positions that all sequences have in common, whose full pages they share."""
 
     @classmethod
     def draw(cls, spec: AttentionSpec, lengths: Sequence[tuple[int, int]], seed: int = 0) -> "Trial":
@@ -82,6 +84,14 @@ class Trial:
             layer,
         )
 
+    def sharing(self, prefix: int) -> "Trial":
+        """Begin every sequence with the first one's `prefix` positions, as after a prefix-cache hit."""
+        keys, values = (
+            [torch.cat([tensors[0][:prefix], own[prefix:]]) for own in tensors]
+            for tensors in (self.keys, self.values)
+        )
+        return replace(self, keys=keys, values=values, shared_prefix=prefix)
+
     def expected(self) -> tuple[Tensor, Tensor]:
         """The reference's output and log-sum-exp."""
         sequences = zip(self.queries, self.keys, self.values, strict=True)
@@ -97,10 +107,12 @@ class Trial:
         poison = 448.0 if capabilities.needs_finite_cache else math.nan
         shape = (1 + sum(counts), spec.page_size, spec.num_kv_heads, spec.head_dim)
         keys, values = torch.full(shape, poison), torch.full(shape, poison)
+        shared = self.shared_prefix // spec.page_size
         for i, (count, end) in enumerate(zip(counts, accumulate(counts), strict=True)):
             length = len(self.keys[i])
             first = 0 if spec.window is None else max(0, length - len(self.queries[i]) + 1 - spec.window)
             table[i, :count] = free[end - count : end]
+            table[i, :shared] = free[:shared]
             table[i, : first // spec.page_size] = 0
             positions = np.arange(first, length)
             slots = torch.from_numpy(table[i, positions // spec.page_size]), positions % spec.page_size
