@@ -53,6 +53,8 @@ class Scenario:
     shared_prefix: int = 0
     magnitude: int = 1
     """A power of two that multiplies queries and keys."""
+    exact_in: DType | None = None
+    """Inputs use every bit of this dtype, so the scenario is for it alone. Otherwise they suit all three."""
     has_golden: bool = True
 
 

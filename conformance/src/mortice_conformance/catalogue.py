@@ -170,6 +170,10 @@ def _cases(dtype: DType) -> Iterator[Case]:
     named = {scenario.name: scenario for topic in topics for scenario in topic()}
     for name, scenario in named.items():
         yield Case(name, scenario, dtype)
+    # Other inputs are so short that they would survive a cast to a narrower type.
+    for shape in ("decode", "mixed"):
+        name = f"precision/every-bit-{shape}"
+        yield Case(name, Scenario(f"{name}-{dtype}", PLAIN, (SHAPES[shape],), exact_in=dtype), dtype)
     for size in (1, 8, 16, 32, 64, 128):
         for detail, name in (
             ("decode", "decode/page-edges"),

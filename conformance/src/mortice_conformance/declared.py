@@ -48,11 +48,12 @@ def cases_for(capabilities: Capabilities) -> list[Case]:
 
 
 def _edges(values: Collection[int], bounds: range) -> list[int]:
-    """All of a list; of a range, its ends and one step in, which a wrong step gets wrong."""
+    """All of a list; of a range, its ends, its second value, and its first that is no power of two."""
     if not isinstance(values, range):
         return sorted(values)
     inside = [value for value in bounds if value in values] or list(values[:1])
-    return sorted({*inside[:2], *inside[-1:]})
+    uneven = [value for value in inside if value.bit_count() > 1]
+    return sorted({*inside[:2], *uneven[:1], *inside[-1:]})
 
 
 def _edge_cases(support: Support) -> Iterator[Case]:

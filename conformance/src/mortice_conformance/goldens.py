@@ -16,6 +16,7 @@ from torch import Tensor
 
 from mortice.errors import MorticeError
 from mortice.plugin import CONTRACT_VERSION, AttentionLayer
+from mortice.plugin.memory import torch_dtype
 from mortice.plugin.trial import Trial
 from mortice_conformance.case import Scenario
 from mortice_conformance.catalogue import common_cases
@@ -61,10 +62,19 @@ def solve(scenario: Scenario) -> Solved:
     first = Trial.draw(scenario.spec, [(1, 1)]).layer
     layers = [_other_layer(first) if index % 2 else first for index in range(scenario.layers)]
 
+    def refine(x: Tensor) -> Tensor:
+        """Thirds have no end in binary, so they fill whatever dtype they are rounded to."""
+        return (x.double() * 2 / 3).to(torch_dtype(scenario.exact_in)).float() if scenario.exact_in else x
+
     def draw(step: int, layer: int) -> Trial:
         trial = Trial.draw(scenario.spec, scenario.steps[step], seed=step * len(layers) + layer)
-        queries, keys = ([x * scenario.magnitude for x in xs] for xs in (trial.queries, trial.keys))
-        return replace(trial, queries=queries, keys=keys, layer=layers[layer]).sharing(scenario.shared_prefix)
+        return replace(
+            trial,
+            queries=[refine(x) * scenario.magnitude for x in trial.queries],
+            keys=[refine(x) * scenario.magnitude for x in trial.keys],
+            values=[refine(x) for x in trial.values],
+            layer=layers[layer],
+        ).sharing(scenario.shared_prefix)
 
     trials = [[draw(step, layer) for layer in range(len(layers))] for step in range(len(scenario.steps))]
     outs, lses = zip(*(trial.expected() for step in trials for trial in step), strict=True)

@@ -44,7 +44,8 @@ def triage(subject: Subject, case: Case, lacks: Sequence[str]) -> Case | Result:
     }
     if devices := [device for device, against in elsewhere.items() if not against]:
         return Result(case, Status.NOT_RUN, f"needs the device {' or '.join(devices)}")
-    return Result(case, Status.UNSUPPORTED, "; ".join(min([*elsewhere.values(), reasons], key=len)))
+    fewest = min([*elsewhere.values(), reasons], key=len)
+    return Result(case, Status.UNSUPPORTED, "; ".join(fewest))
 
 
 def _not_refused(subject: Subject, spec: AttentionSpec) -> str | None:
