@@ -17,9 +17,13 @@ class EngineError(MorticeError):
     """A valid request that the engine failed to finish."""
 
 
+class ProbeFailure(Exception):
+    """A kernel gave a wrong answer when it was tried."""
+
+
 def one_line(error: BaseException) -> str:
     """Somebody else's exception as one line of a message of ours."""
     lines = str(error).strip().splitlines()
-    if isinstance(error, MorticeError):
+    if isinstance(error, MorticeError | ProbeFailure):
         return " ".join(lines)
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

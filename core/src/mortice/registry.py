@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -118,3 +119,9 @@ class Registry:
                     reason = f"it is built for contract version {version}, and this is {CONTRACT_VERSION}"
                     self.broken.append(Broken(name, package, reason))
         return catalogue
+
+
+def allowed_by_environment() -> list[str] | None:
+    """`MORTICE_PLUGINS`, for commands that take no settings."""
+    listed = os.environ.get("MORTICE_PLUGINS")
+    return [name.strip() for name in listed.split(",") if name.strip()] if listed else None

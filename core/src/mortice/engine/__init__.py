@@ -1,0 +1,1 @@
+"""The engine process: scheduler, page pool, model runner and sampler."""

@@ -88,7 +88,9 @@ class ModelDescription:
 
 class Weights(Protocol):
     def read(self, name: str, *shape: int) -> Tensor:
-        """A checkpoint's tensor, on the CPU and in its stored dtype. It must have this shape."""
+        """A checkpoint's tensor, which must have this shape, in any dtype and on any device. Copy it."""
+
+    def __contains__(self, name: str) -> bool: ...
 
 
 class PagedAttention(Protocol):

@@ -1,0 +1,1 @@
+"""The front process: supervision of the engine, text in and out, and the HTTP dialects."""

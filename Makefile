@@ -1,0 +1,32 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PORT ?= 8000
+BIN := .venv/bin
+PACKAGES := core conformance $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
+
+.PHONY: install serve test lint dist gpu-check
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml $(PACKAGES:%=%/pyproject.toml) plugins/adapter-test-requirements.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "pip>=25.1"
+	$(BIN)/pip install --quiet --group dev $(PACKAGES:%=--editable %)
+	$(BIN)/pip install --quiet --no-deps --requirement plugins/adapter-test-requirements.txt
+	touch $@
+
+serve: install
+	exec $(BIN)/mortice serve "$(MODEL)" --port $(PORT) $(FLAGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest
+
+dist: install
+	rm -rf dist
+	for package in . $(PACKAGES); do MORTICE_RELEASE=1 $(BIN)/python -m build --wheel --no-isolation --outdir dist $$package || exit; done

@@ -1,0 +1,46 @@
+"""`mortice serve`."""
+
+import logging
+import os
+import signal
+import socket
+from typing import Any
+
+import click
+
+from mortice.cli.options import load_settings, settings_options
+from mortice.errors import MorticeError
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
+        )
+    except (OSError, UnicodeError) as error:
+        code = getattr(error, "errno", None) or 0
+        reason = os.strerror(code).lower() if code > 0 else "there is no such host"
+        raise MorticeError(
+            f"Cannot listen on {host}:{port}: {reason}. Choose another --port or --host."
+        ) from None
+
+
+@click.command()
+@settings_options
+def serve(**flags: Any) -> None:
+    settings = load_settings(flags)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("mortice").setLevel(settings.log_level.upper())
+    # uvicorn drains, then raises the signal again. That should end the process even during a download.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    listener = _listen(settings.host, settings.port)
+
+    from mortice.server.process import EngineProcess
+
+    process = EngineProcess(settings.device, settings.hang_timeout)
+
+    import uvloop
+
+    from mortice.server import app
+
+    uvloop.run(app.serve(settings, listener, process))

@@ -1,0 +1,114 @@
+"""What the front and the engine say to each other: length-prefixed MessagePack on a socket pair.
+
+Start-up runs `Hello`, `Start`, `Proved`, `Load`, `Ready`, with `Stage` before each risky part.
+Then each side sends at most one message a step: `Work` and `Results`.
+"""
+
+import struct
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from mortice.planning.plan import Plan
+from mortice.plugin import Device
+from mortice.request import FinishReason, Logprobs
+
+HEADER = struct.Struct("<I")
+
+
+class Request(Struct, kw_only=True):
+    """A request with every default filled in and every value checked."""
+
+    id: int
+    prompt: list[int]
+    max_tokens: int
+    output: list[int] = []
+    """What an earlier engine produced."""
+    scored: int = 0
+    """Prompt log-probabilities that an earlier engine delivered."""
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    seed: int = 0
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    stop_token_ids: frozenset[int] = frozenset()
+    priority: int = 0
+
+
+class Progress(Struct, array_like=True, gc=False):
+    """What one step gave one request."""
+
+    id: int
+    token: int | None = None
+    finish: Literal[FinishReason, "not finite"] | None = None
+    cached_tokens: int = 0
+    logprobs: Logprobs | None = None
+    prompt_logprobs: list[Logprobs] | None = None
+
+
+class Start(Struct, tag=True):
+    plan: Plan
+    allowed_plugins: tuple[str, ...] | None
+    plugin_options: dict[str, dict[str, str]]
+    scheduler: str
+    prefix_cache: bool
+
+
+class Load(Struct, tag=True):
+    files: list[str] | None
+    """`None` asks for random weights."""
+
+
+class Work(Struct, tag=True):
+    add: list[Request] = []
+    abort: list[int] = []
+
+
+class Hello(Struct, tag=True):
+    device: Device
+
+
+class Stage(Struct, tag=True):
+    doing: str
+    suspects: list[str] = []
+    """The parts to do without if this stage fails."""
+    may_work: float = 0.0
+    """Seconds for which being busy is no sign of a hang."""
+
+
+class Proved(Struct, tag=True):
+    pass
+
+
+class Ready(Struct, tag=True):
+    max_model_len: int
+    cache_tokens: int
+
+
+class Results(Struct, tag=True):
+    progress: list[Progress]
+
+
+class Failed(Struct, tag=True):
+    """The engine's last words."""
+
+    reason: str
+    final: bool
+    """Another plugin would not help."""
+    traceback: str = ""
+
+
+ToEngine = Start | Load | Work
+ToFront = Hello | Stage | Proved | Ready | Results | Failed
+
+
+def frame(message: ToEngine | ToFront) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return HEADER.pack(len(body)) + body

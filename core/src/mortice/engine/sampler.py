@@ -1,0 +1,87 @@
+"""From logits to tokens: penalties and biases, the draw, and log-probabilities."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mortice.engine.batch import Batch, has_adjustments
+from mortice.engine.sequence import Chunk
+from mortice.ops.reference import TorchOps
+from mortice.plugin.memory import lazy_zeros
+from mortice.request import Logprobs
+
+
+def upload(values: list[int] | list[float], device: str) -> Tensor:
+    return torch.tensor(values).to(device, non_blocking=True)
+
+
+def download(tensor: Tensor) -> Tensor:
+    """A host copy, which is whole once the step has finished."""
+    return tensor.to("cpu", non_blocking=True)
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Log-probabilities on their way to the host."""
+
+    tokens: Tensor
+    chosen: Tensor
+    top_tokens: Tensor
+    top: Tensor
+
+    @classmethod
+    def of(cls, logprobs: Tensor, tokens: Tensor, alternatives: int) -> "Scores":
+        top, top_tokens = logprobs.topk(min(alternatives, logprobs.shape[1]))
+        chosen = logprobs.gather(1, tokens.long()[:, None])[:, 0]
+        return cls(*map(download, (tokens, chosen, top_tokens, top)))
+
+    def read(self) -> list[Logprobs]:
+        rows = zip(
+            self.tokens.tolist(),
+            self.chosen.tolist(),
+            self.top_tokens.tolist(),
+            self.top.tolist(),
+            strict=True,
+        )
+        return [Logprobs(token, chosen, list(zip(ids, top, strict=True))) for token, chosen, ids, top in rows]
+
+
+class Sampler:
+    def __init__(self, ops: TorchOps, rows: int, vocab_size: int) -> None:
+        self._ops = ops
+        # Twice a token's count in the output, plus one if it is in the prompt.
+        self._seen = lazy_zeros((rows, vocab_size), torch.float32, ops.device)
+        self._bias = lazy_zeros((rows, vocab_size), torch.float32, ops.device)
+        self._penalties = torch.zeros(rows, 3, device=ops.device)
+
+    def admit(self, chunk: Chunk) -> None:
+        if not has_adjustments(chunk):
+            return
+        sequence, device = chunk.sequence, self._ops.device
+        request, tokens = sequence.request, upload(sequence.tokens, device)
+        seen, output = self._seen[sequence.row].zero_(), tokens[len(request.prompt) :]
+        seen.index_fill_(0, tokens[: len(request.prompt)], 1).index_add_(
+            0, output, seen.new_full(output.shape, 2)
+        )
+        bias = self._bias[sequence.row].zero_()
+        if request.logit_bias:
+            bias[upload([*request.logit_bias], device)] = upload([*request.logit_bias.values()], device)
+        penalties = [request.repetition_penalty, request.frequency_penalty, request.presence_penalty]
+        self._penalties[sequence.row] = upload(penalties, device)
+
+    def sample(self, logits: Tensor, batch: Batch) -> Tensor:
+        """Overwrites `logits`."""
+        if batch.adjusted is None:
+            return self._ops.sample(logits, batch.controls, batch.all_greedy)
+        places, rows = batch.adjusted.long().T
+        repetition, frequency, presence = self._penalties[rows].T[:, :, None]
+        x, seen = logits[places], self._seen[rows]
+        x = torch.where(seen > 0, torch.where(x > 0, x / repetition, x * repetition), x)
+        counts = seen.mul_(0.5).floor_()
+        logits[places] = (
+            x.addcmul_(counts, -frequency).addcmul_(counts.clamp_(max=1), -presence).add_(self._bias[rows])
+        )
+        tokens = self._ops.sample(logits, batch.controls, batch.all_greedy)
+        self._seen[rows, tokens[places].clamp(min=0)] += 2
+        return tokens

@@ -1,0 +1,103 @@
+"""Mortice as a library."""
+
+import asyncio
+import threading
+import weakref
+from collections.abc import Coroutine, Mapping, Sequence
+from numbers import Integral
+from typing import Any, Self, TypeVar
+
+from mortice.errors import EngineError, RequestError
+from mortice.planning.plan import Plan
+from mortice.request import Completion, SamplingParams
+from mortice.server.frontend import Frontend
+from mortice.server.tokenizer import Messages
+from mortice.settings import Settings
+
+T = TypeVar("T")
+Prompt = str | Sequence[int]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+def _run(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T:
+    future = asyncio.run_coroutine_threadsafe(work, loop)
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # on Ctrl-C, this aborts the requests
+
+
+async def _shut_down(frontend: Frontend) -> None:
+    await frontend.supervisor.close()
+    loop = asyncio.get_running_loop()
+    loop.call_later(0.01, loop.stop)  # callers that were waiting get their errors first
+
+
+def _turn(loop: asyncio.AbstractEventLoop) -> None:
+    loop.run_forever()
+    loop.close()
+
+
+class LLM:
+    """A model in an engine process of its own, which ends with `close` or with this object.
+
+    Keyword arguments are the server's settings: `LLM(name, dtype="float32", attention_plugin="sdpa")`.
+    Threads may share one, and their requests are batched together.
+    """
+
+    def __init__(self, model: str, **settings: Any) -> None:
+        loaded = Settings.load(model=str(model), **settings)
+        loop = self._loop = asyncio.new_event_loop()
+        thread = threading.Thread(target=_turn, args=[loop], name="mortice", daemon=True)
+        thread.start()
+        try:
+            frontend = self._frontend = _run(Frontend.start(loaded), loop)
+        except BaseException:
+            loop.call_soon_threadsafe(loop.call_later, 0.01, loop.stop)
+            raise
+
+        def close() -> None:
+            asyncio.run_coroutine_threadsafe(_shut_down(frontend), loop)
+            if threading.current_thread() is not thread:
+                thread.join()
+
+        self._close = weakref.finalize(self, close)
+
+    @property
+    def plan(self) -> Plan:
+        """What was chosen, and why."""
+        return self._frontend.supervisor.engine.plan
+
+    def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Completion]:
+        """Continue one prompt or many, each text or token ids. There is a completion for each, in order."""
+        single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
+        listed: Any = [prompts] if single else prompts
+        encoded = [self._frontend.tokenizer.encode(one) if isinstance(one, str) else one for one in listed]
+        return self._complete(encoded, params, continues_prompt=True)
+
+    def chat(self, messages: Messages | Sequence[Messages], params: Params = None) -> list[Completion]:
+        """Reply to one conversation or many, each a list of `{"role": ..., "content": ...}`."""
+        listed: Any = [messages] if messages and isinstance(messages[0], Mapping) else messages
+        return self._complete(
+            [self._frontend.tokenizer.encode_chat(one) for one in listed], params, continues_prompt=False
+        )
+
+    def _complete(
+        self, prompts: list[Sequence[int]], params: Params, continues_prompt: bool
+    ) -> list[Completion]:
+        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
+        if len(each) != len(prompts):
+            raise RequestError(f"There are {len(prompts)} prompts, but parameters for {len(each)}.")
+        if not self._close.alive:
+            raise EngineError("This LLM has been closed.")
+        choices = [self._frontend.check(*pair, continues_prompt) for pair in zip(prompts, each, strict=True)]
+        return _run(self._frontend.complete(choices), self._loop)
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,152 @@
+"""The one way in for every interface: prompts and parameters in, completions out."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+
+from mortice.engine.messages import Request
+from mortice.errors import RequestError
+from mortice.planning.facts import ModelFacts
+from mortice.planning.plan import check_names
+from mortice.registry import Registry
+from mortice.request import Completion, SamplingParams
+from mortice.server.admission import Admission
+from mortice.server.checkpoint import Checkpoint
+from mortice.server.detokenizer import Detokenizer, StopStrings
+from mortice.server.launcher import Launcher
+from mortice.server.process import EngineProcess
+from mortice.server.supervisor import Job, Supervisor
+from mortice.server.tokenizer import Tokenizer
+from mortice.settings import Settings, read_text_file
+
+Parts = list[tuple[int, Completion]]
+"""What is new, for each choice that has something."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One checked request."""
+
+    request: Request
+    params: SamplingParams
+    continues_prompt: bool
+    """Its text follows the prompt's, rather than beginning a reply."""
+
+
+class Frontend:
+    def __init__(self, supervisor: Supervisor, admission: Admission, tokenizer: Tokenizer | None) -> None:
+        self.supervisor = supervisor
+        self._admission, self._tokenizer = admission, tokenizer
+
+    @classmethod
+    async def start(cls, settings: Settings, process: EngineProcess | None = None) -> "Frontend":
+        """Returns once the engine is warm. `process` is an engine that was started ahead."""
+        process = process or EngineProcess(settings.device, settings.hang_timeout)
+        try:
+            launcher, admission, tokenizer = await asyncio.to_thread(_read_model, settings)
+        except BaseException:
+            process.stop()
+            raise
+        return cls(Supervisor(launcher, await launcher.launch(process)), admission, tokenizer)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise RequestError("This checkpoint has no tokenizer, so it takes and gives only token ids.")
+        return self._tokenizer
+
+    def check(self, prompt: Sequence[int], params: SamplingParams, continues_prompt: bool) -> Choice:
+        if params.stop_strings and self._tokenizer is None:
+            raise RequestError("This checkpoint has no tokenizer, so stop strings cannot be found.", "stop")
+        return Choice(
+            self._admission.admit(prompt, params, self.supervisor.engine.max_model_len),
+            params,
+            continues_prompt,
+        )
+
+    async def stream(self, choices: Sequence[Choice], each_token: bool = True) -> AsyncGenerator[Parts]:
+        """Run the choices together. Closing the stream aborts those that have not ended."""
+        wake = asyncio.Event()
+        # Where nobody waits for single tokens, they are turned into text in one go at the end.
+        open_ = {
+            index: _Reader(
+                choice, Job(choice.request, wake, each_token or bool(choice.params.stop)), self._tokenizer
+            )
+            for index, choice in enumerate(choices)
+        }
+        try:
+            for reader in open_.values():
+                self.supervisor.submit(reader.job)
+            while open_:
+                await wake.wait()
+                wake.clear()
+                parts = [(index, reader.read()) for index, reader in open_.items() if reader.job.due]
+                for index, part in parts:
+                    if part.finish_reason:
+                        self.supervisor.abort(open_.pop(index).job)
+                yield parts
+        finally:
+            for reader in open_.values():
+                self.supervisor.abort(reader.job)
+
+    async def complete(self, choices: Sequence[Choice]) -> list[Completion]:
+        completions = [Completion(choice.request.prompt) for choice in choices]
+        async with aclosing(self.stream(choices, each_token=False)) as stream:
+            async for parts in stream:
+                for index, part in parts:
+                    completions[index].extend(part)
+        return completions
+
+
+def _read_model(settings: Settings) -> tuple[Launcher, Admission, Tokenizer | None]:
+    registry = Registry(settings.plugins)
+    check_names(settings, registry)
+    template = None if settings.chat_template is None else read_text_file(settings.chat_template)
+    checkpoint = Checkpoint(settings.model, settings.revision)
+    config, defaults = checkpoint.config(), checkpoint.generation_defaults()
+    facts = ModelFacts.read(config, registry)
+    tokenizer = None if (loaded := checkpoint.tokenizer()) is None else Tokenizer(loaded, template)
+    eos_ids = (
+        defaults.get("eos_token_id", getattr(config, "eos_token_id", None)),
+        tokenizer and tokenizer.eos_token_id,
+    )
+    admission = Admission(facts.description.vocab_size, defaults, eos_ids)
+    return Launcher(settings, registry, checkpoint, facts), admission, tokenizer
+
+
+class _Reader:
+    """Turns a job's tokens into parts of its completion."""
+
+    def __init__(self, choice: Choice, job: Job, tokenizer: Tokenizer | None) -> None:
+        self.job = job
+        params, context = choice.params, choice.request.prompt if choice.continues_prompt else ()
+        self._text = (
+            None if tokenizer is None else Detokenizer(tokenizer.backend, params.skip_special_tokens, context)
+        )
+        self._stops = StopStrings(params.stop_strings)
+        self._cached_tokens: int | None = None
+
+    def read(self) -> Completion:
+        unread = self.job.take()
+        if self._cached_tokens is None:
+            self._cached_tokens = unread[0].cached_tokens
+        part, text, stops = (
+            Completion(self.job.request.prompt, cached_tokens=self._cached_tokens),
+            self._text,
+            self._stops,
+        )
+        for progress in unread:
+            part.prompt_logprobs += progress.prompt_logprobs or ()
+            if progress.logprobs is not None:
+                part.logprobs.append(progress.logprobs)
+            if progress.token is not None:
+                part.token_ids.append(progress.token)
+                if text is not None and progress.finish != "stop":
+                    part.text += stops.add(text.add(progress.token))
+            if progress.finish and text is not None and not stops.hit:
+                part.text += stops.add(text.flush()) + stops.flush()
+            if stops.hit or progress.finish:
+                part.finish_reason = "stop" if stops.hit or progress.finish == "stop" else "length"
+                break
+        return part

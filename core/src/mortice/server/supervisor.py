@@ -1,0 +1,207 @@
+"""Holds every request's tokens so far, so that a new engine can take over from one that is lost.
+
+After one crash, everything is resubmitted. A request that has seen two crashes without getting
+further is a suspect, and suspects run one at a time. If the engine falls under a suspect, the next
+plugin is tried: should the request get on there, the plugin was at fault, and otherwise the request.
+"""
+
+import asyncio
+import logging
+import time
+
+import msgspec
+
+from mortice.engine.messages import Progress, Request, Results, Stage, Work
+from mortice.errors import EngineError, MorticeError
+from mortice.server.launcher import Launcher, RunningEngine
+from mortice.server.process import STEP_SECONDS, EngineLost
+
+log = logging.getLogger("mortice")
+SUSPECT_CRASHES = 2
+CLEARING_TOKENS = 4
+"""Tokens that show a request to be past its crash. Recomputing alone can yield one or two."""
+MAX_RESTARTS = 8
+"""In a row, with no request coming to an end and no engine living for `STEADY_SECONDS`."""
+STEADY_SECONDS = 600
+
+
+class Job:
+    """A request on its way. `wake` is set whenever it becomes `due`."""
+
+    def __init__(self, request: Request, wake: asyncio.Event, wake_each_token: bool) -> None:
+        self.request, self.wake_each_token, self._wake = request, wake_each_token, wake
+        self.due = False
+        self.unread: list[Progress] = []
+        self.error: EngineError | None = None
+        self.output: list[int] = []
+        self.scored = 0
+        self.crashes = 0
+        self.cleared_at = 0
+        """The length of output at which its crashes are forgotten."""
+
+    def notify(self) -> None:
+        self.due = True
+        self._wake.set()
+
+    def take(self) -> list[Progress]:
+        if self.error is not None:
+            raise self.error
+        unread, self.unread, self.due = self.unread, [], False
+        return unread
+
+
+class Supervisor:
+    def __init__(self, launcher: Launcher, engine: RunningEngine) -> None:
+        self.engine = engine
+        self.ready = True
+        self._launcher = launcher
+        self._jobs: dict[int, Job] = {}
+        self._held: dict[int, Job] = {}
+        """The jobs that the present engine has not been given."""
+        self._aborts: list[int] = []
+        self._flush_due = False
+        self._suspect: Job | None = None
+        self._accused: list[str] = []
+        """Plugins that are left out until the suspect shows who was at fault."""
+        self._restarts = 0
+        self._fatal: str | None = None
+        self.task = asyncio.create_task(self._supervise())
+        """Ends only with the error that made it give up."""
+
+    def submit(self, job: Job) -> None:
+        if self._fatal is not None:
+            raise EngineError(self._fatal)
+        self._jobs[job.request.id] = self._held[job.request.id] = job
+        self._flush_soon()
+
+    def abort(self, job: Job) -> None:
+        if job.request.id in self._jobs:
+            if job.request.id not in self._held:
+                self._aborts.append(job.request.id)
+            self._forget(job)
+            self._flush_soon()
+
+    async def close(self) -> None:
+        self.task.cancel()
+        await asyncio.gather(self.task, return_exceptions=True)
+        self._give_up("The engine has been shut down.")
+
+    def _flush_soon(self) -> None:
+        """Whatever comes in one turn of the event loop reaches the engine together."""
+        if not self._flush_due:
+            self._flush_due = True
+            asyncio.get_running_loop().call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._flush_due = False
+        if not self.ready:
+            return
+        if self._suspect is None:
+            self._suspect = next((job for job in self._held.values() if job.crashes >= SUSPECT_CRASHES), None)
+        ids = list(self._held) if self._suspect is None else self._held.keys() & {self._suspect.request.id}
+        jobs = [self._held.pop(request_id) for request_id in ids]
+        add = [msgspec.structs.replace(job.request, output=job.output, scored=job.scored) for job in jobs]
+        if add or self._aborts:
+            self.engine.process.send(Work(add, self._aborts))
+            self._aborts = []
+        self.engine.process.expecting = len(self._jobs) > len(self._held)
+
+    async def _supervise(self) -> None:
+        try:
+            while True:
+                started = time.monotonic()
+                try:
+                    await self._relay()
+                except EngineLost as lost:
+                    self.ready = False
+                    self._restarts = 1 if time.monotonic() - started > STEADY_SECONDS else self._restarts + 1
+                    await self._recover(str(lost).rstrip("."))
+        except Exception as error:
+            self._give_up(str(error))
+            raise
+
+    async def _relay(self) -> None:
+        process = self.engine.process
+        process.begin(Stage("a step", may_work=STEP_SECONDS if self.engine.plan.device.type == "cpu" else 60))
+        self._flush()
+        while True:
+            results = await process.receive()
+            assert isinstance(results, Results)
+            for progress in results.progress:
+                if (job := self._jobs.get(progress.id)) is not None:
+                    self._deliver(job, progress)
+
+    def _deliver(self, job: Job, progress: Progress) -> None:
+        if progress.finish == "not finite":
+            remedy = (
+                "" if (dtype := self.engine.plan.dtype) == "float32" else ": serve it with --dtype float32"
+            )
+            self._fail(job, f"The model's logits for this request are not finite in {dtype}{remedy}.")
+            return
+        job.unread.append(progress)
+        if progress.token is not None:
+            job.output.append(progress.token)
+        if progress.prompt_logprobs:
+            job.scored += len(progress.prompt_logprobs)
+        if job.crashes and len(job.output) >= job.cleared_at:
+            job.crashes = 0
+            self._release(job)
+        if progress.finish:
+            self._restarts = 0
+            self._forget(job)
+        if progress.finish or job.wake_each_token:
+            job.notify()
+
+    def _release(self, job: Job) -> None:
+        if job is self._suspect:
+            self._suspect, self._accused = None, []
+            self._flush_soon()
+
+    def _forget(self, job: Job) -> None:
+        self._jobs.pop(job.request.id, None)
+        self._held.pop(job.request.id, None)
+        self._release(job)
+        if not self._jobs:
+            self.engine.process.expecting = False
+
+    def _fail(self, job: Job, message: str) -> None:
+        job.error = EngineError(message)
+        job.notify()
+        self._forget(job)
+
+    def _give_up(self, message: str) -> None:
+        self.ready, self._fatal = False, message
+        self.engine.process.stop()
+        for job in list(self._jobs.values()):
+            self._fail(job, message)
+
+    async def _recover(self, reason: str) -> None:
+        if self._restarts > MAX_RESTARTS:
+            raise MorticeError(f"Giving up after {MAX_RESTARTS} restarts in a row; the last time, {reason}.")
+        log.warning("The engine is lost: %s. Starting another for %d requests.", reason, len(self._jobs))
+        for job in self._jobs.values():
+            if job.request.id not in self._held:
+                job.crashes, job.cleared_at = job.crashes + 1, len(job.output) + CLEARING_TOKENS
+        self._held, self._aborts = dict(self._jobs), []
+
+        if (suspect := self._suspect) is not None:
+            replaceable = [
+                choice.plugin for choice in self.engine.plan.attention if choice.plugin and choice.fallbacks
+            ]
+            if replaceable and not self._accused:
+                accused = self._accused = list(dict.fromkeys(replaceable))
+                log.warning(
+                    "Leaving %s out, to see whether it or a request is at fault.", " and ".join(accused)
+                )
+                self._launcher.failures |= dict.fromkeys(accused, f"failed under load: {reason}")
+                try:
+                    self.engine, self.ready = await self._launcher.launch(), True
+                    return
+                except MorticeError:
+                    self._accused = accused
+            for plugin in self._accused:
+                del self._launcher.failures[plugin]
+            log.warning("A request keeps stopping the engine, and has been failed.")
+            self._accused, self._restarts = [], 0
+            self._fail(suspect, f"This request stopped the engine each time that it ran: {reason}.")
+        self.engine, self.ready = await self._launcher.launch(), True

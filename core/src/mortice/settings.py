@@ -1,0 +1,150 @@
+"""Every setting, once. A flag wins over a `MORTICE_*` variable, which wins over the TOML file."""
+
+import os
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, SecretStr, ValidationError
+from pydantic_settings import (
+    BaseSettings,
+    InitSettingsSource,
+    NoDecode,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+)
+
+from mortice.errors import MorticeError
+
+
+def _split_commas(value: Any) -> Any:
+    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+
+
+Names = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split_commas)]
+Count = Annotated[int, Field(gt=0, lt=2**31)]
+
+
+def flag(name: str) -> str:
+    return "MODEL" if name == "model" else "--" + name.replace("_", "-")
+
+
+def read_text_file(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise MorticeError(f"Cannot read {path} as UTF-8 text: {error}.") from None
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="MORTICE_",
+        env_ignore_empty=True,
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+    )
+
+    model: str
+    """A name on the Hugging Face Hub, or a folder of safetensors."""
+    config: Path | None = None
+    """A TOML file of these settings."""
+    revision: str | None = None
+    """The branch, tag or commit on the Hub."""
+    chat_template: Path | None = None
+    """A Jinja file to use in place of the checkpoint's chat template."""
+    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    """`dummy` makes random weights, for benchmarks."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """`auto` is the checkpoint's own where the device has it."""
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    """`fp8` halves the cache at some cost in accuracy."""
+    device: str = "auto"
+    """`cpu`, `cuda` or `cuda:N`. `plan` also takes a card, such as `t4` or `sm75:22GiB`."""
+    tensor_parallel_size: Count = 1
+    """Devices to split the model over. Only `plan` takes more than one."""
+    quantization: Literal["int8", "int4"] | None = None
+    """Count the weights as quantised. Only `plan` takes this."""
+
+    attention_plugin: Annotated[Names, Field(min_length=1)] = ("auto",)
+    """A plugin that must serve, or several in order of preference. `auto` tries all by priority."""
+    plugins: Names | None = None
+    """The entry points that may load. All do if this is unset."""
+    plugin_options: Names = ()
+    """Options for attention plugins, as `PLUGIN.KEY=VALUE,...`."""
+    tuned_ops: bool = True
+    """Use the numba or Triton ops. Without them, torch's serve."""
+    cuda_graphs: bool = True
+    """Replay decode steps from CUDA graphs."""
+    hang_timeout: Annotated[float, Field(gt=0)] = 20
+    """Seconds without progress after which the engine is taken to hang. Compiling is progress."""
+
+    max_model_len: Count | None = None
+    """Most tokens of prompt and output. Unset: the model's own, or the longest that memory holds."""
+    kv_cache_tokens: Count | None = None
+    """Size of the KV cache. Unset: from free memory."""
+    memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Share of free memory to use. Unset: 0.9 of a GPU; on a CPU the cache gets half of what is left."""
+    max_sequences: Annotated[int, Field(gt=0, le=8192)] = 256
+    """Most requests in one step."""
+    max_batch_tokens: Annotated[int, Field(gt=0, le=2**17)] | None = None
+    """Most tokens in one step. Unset: 8192 on a GPU, 512 on a CPU."""
+    prefix_cache: bool = True
+    """Reuse the keys and values of prompts that begin alike."""
+    scheduler: str = "fcfs"
+    """The scheduler policy: `fcfs`, `priority`, `longest-prefix`, or a plugin's."""
+
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: Annotated[int, Field(ge=0, le=65535)] = 8000
+    """The port to listen on. 0 takes any free one."""
+    served_model_name: str | None = None
+    """The model's name in the API. Unset: MODEL as given."""
+    api_key: SecretStr | None = None
+    """Require this bearer token on every route but `/health`."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """`debug` adds the engine's stack traces."""
+
+    @classmethod
+    def load(cls, **given: Any) -> "Settings":
+        try:
+            return cls(**given)
+        except ValidationError as error:
+            first = error.errors()[0]
+            name = flag(str(first["loc"][0]))
+            if first["type"] == "missing":
+                raise MorticeError("Name a model: a Hugging Face Hub name or a folder.") from None
+            if first["type"] == "extra_forbidden":
+                raise MorticeError(f"There is no setting {first['loc'][0]!r}.") from None
+            shown = "that" if name == "--api-key" else repr(first["input"])
+            raise MorticeError(
+                f"{name} cannot be {shown}: {first['msg'][0].lower()}{first['msg'][1:]}."
+            ) from None
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        if not (path := init_settings().get("config") or os.environ.get("MORTICE_CONFIG")):
+            return init_settings, env_settings
+        try:
+            table = tomllib.loads(read_text_file(Path(path)))
+        except tomllib.TOMLDecodeError as error:
+            raise MorticeError(f"{path} is not valid TOML: {error}.") from None
+        from_file = {key.lower().replace("-", "_"): value for key, value in table.items()}
+        return init_settings, env_settings, InitSettingsSource(settings_cls, from_file)
+
+    def options_by_plugin(self) -> dict[str, dict[str, str]]:
+        options: dict[str, dict[str, str]] = {}
+        for option in self.plugin_options:
+            target, equals, value = option.partition("=")
+            plugin, _, key = target.partition(".")
+            if not (equals and key):
+                raise MorticeError(f"--plugin-options takes PLUGIN.KEY=VALUE, not {option!r}.")
+            options.setdefault(plugin, {})[key] = value
+        return options
