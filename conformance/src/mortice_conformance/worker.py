@@ -21,6 +21,7 @@ from mortice_conformance.case import Case
 from mortice_conformance.results import Result, Status, Subject
 
 POLL_SECONDS = 0.25
+EXIT_SECONDS = 0.5
 
 
 class Phase(Enum):
@@ -95,6 +96,8 @@ class Worker:
         if (process := self._process) is None:
             return
         self._process = None
+        self.connection.close()
+        process.join(EXIT_SECONDS)  # An idle worker now ends by itself, and frees its libraries' locks.
         if process.is_alive():
             with contextlib.suppress(psutil.NoSuchProcess):
                 for compiler in psutil.Process(process.pid).children(recursive=True):
@@ -102,7 +105,6 @@ class Worker:
                         compiler.kill()
             process.kill()
         process.join()
-        self.connection.close()
 
 
 def _death(code: int | None) -> str:
