@@ -1,9 +1,10 @@
 """What a caller asks for and gets back, whatever the interface."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from mortice.errors import RequestError
 
@@ -29,7 +30,8 @@ _RANGES: dict[str, tuple[type, float, float]] = {
 
 
 def _check_range(name: str, value: Any, kind: type, low: float, high: float) -> None:
-    if not (isinstance(value, kind) and low <= value <= high):
+    number = value if isinstance(value, kind) else math.nan
+    if not low <= cast(float, number) <= high:
         noun = "an integer" if kind is Integral else "a number"
         raise RequestError(f"{name} must be {noun} from {low} to {high}, not {value!r:.40}.", name)
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import random
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -10,20 +9,8 @@ from typing import Any
 import aiohttp
 import numpy as np
 
+from mortice.bench.workload import WARM_UP, Workload
 from mortice.errors import MorticeError, one_line
-
-TOKEN_IDS = range(100, 10_000)
-"""Ordinary tokens in any real vocabulary."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Workload:
-    requests: int
-    concurrency: int
-    prompt_tokens: tuple[int, int]
-    output_tokens: tuple[int, int]
-    shared_prefix: int
-    temperature: float
 
 
 @dataclass(frozen=True)
@@ -61,13 +48,12 @@ def _spread(seconds: list[float]) -> dict[str, float] | None:
 
 
 async def _measure(
-    session: aiohttp.ClientSession, url: str, model: str | None, load: Workload
+    session: aiohttp.ClientSession, url: str, model: str | None, load: Workload, concurrency: int
 ) -> dict[str, Any]:
     if model is None:
         async with session.get(f"{url}/models", raise_for_status=True) as reply:
             model = (await reply.json())["data"][0]["id"]
-    # Lengths are the same in every run. Tokens are not, or a second run would hit the prefix cache.
-    lengths, tokens, gate = random.Random(0), random.Random(), asyncio.Semaphore(load.concurrency)
+    gate = asyncio.Semaphore(concurrency)
 
     def body(prompt: list[int], max_tokens: int) -> dict[str, Any]:
         fixed = {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
@@ -83,15 +69,8 @@ async def _measure(
         async with gate:
             return await _complete(session, url, request)
 
-    prefix = tokens.choices(TOKEN_IDS, k=load.shared_prefix)
-    bodies = [
-        body(
-            prefix + tokens.choices(TOKEN_IDS, k=lengths.randint(*load.prompt_tokens)),
-            lengths.randint(*load.output_tokens),
-        )
-        for _ in range(load.requests)
-    ]
-    await in_turn(body(tokens.choices(TOKEN_IDS, k=8), 4))
+    bodies = [body(*request) for request in load.draw()]
+    await in_turn(body(*WARM_UP.draw()[0]))
     start = time.perf_counter()
     timings = await asyncio.gather(*map(in_turn, bodies))
     seconds, output = time.perf_counter() - start, sum(one.output_tokens for one in timings)
@@ -114,7 +93,9 @@ async def _measure(
     }
 
 
-async def run(url: str, model: str | None, api_key: str | None, load: Workload) -> dict[str, Any]:
+async def run(
+    url: str, model: str | None, api_key: str | None, load: Workload, concurrency: int
+) -> dict[str, Any]:
     """`url` is the server's root, with or without `/v1`. Requests are timed from when they are sent."""
     url = url.rstrip("/").removesuffix("/v1") + "/v1"
     async with aiohttp.ClientSession(
@@ -123,6 +104,6 @@ async def run(url: str, model: str | None, api_key: str | None, load: Workload) 
         timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=600),
     ) as session:
         try:
-            return await _measure(session, url, model, load)
+            return await _measure(session, url, model, load, concurrency)
         except (aiohttp.ClientError, TimeoutError, ValueError, LookupError) as error:
             raise MorticeError(f"Cannot benchmark {url} ({one_line(error)}).") from None

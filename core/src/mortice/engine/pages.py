@@ -10,7 +10,7 @@ NULL_PAGE = 0
 
 
 def chain_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
-    """Stands for a page's tokens and all before them. It is cryptographic, since a collision leaks a prompt."""
+    """Stands for a page's tokens and all before them. Cryptographic, as a collision leaks a prompt."""
     return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
 
 

@@ -118,7 +118,7 @@ class Scheduler:
         return step
 
     def retire(self, step: list[Chunk], tokens: list[int]) -> list[Progress | None]:
-        """Take in a step's tokens, one for each chunk. A negative one stands for logits that were not finite."""
+        """Take in a step's tokens, one for each chunk. A negative one means logits that are not finite."""
         self._steps_in_flight -= 1
         return [self._retire(chunk, token) for chunk, token in zip(step, tokens, strict=True)]
 

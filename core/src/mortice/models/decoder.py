@@ -111,7 +111,7 @@ class LayerReader:
                     for name, size in parts.items()
                 ]
                 if kind == "qkv" and len(read) == 1:
-                    return read[0].unflatten(0, (model.num_heads, 3, -1)).transpose(0, 1).flatten(0, 2)
+                    return torch.unflatten(read[0], 0, (model.num_heads, 3, -1)).transpose(0, 1).flatten(0, 2)
                 return torch.cat([part.to(self._ops.device) for part in read]) if len(read) > 1 else read[0]
 
             bias = merged("bias") if kind in model.biases else None

@@ -108,6 +108,6 @@ class Context:
                 "--kv-cache-tokens" if self.asked_cache else "--memory-fraction, or use --kv-cache-dtype fp8"
             )
             raise MorticeError(
-                f"--max-model-len {wanted} does not fit a cache of {cache} tokens: lower it, or raise {more}."
+                f"--max-model-len {wanted} exceeds the cache of {cache} tokens: lower it, or raise {more}."
             )
         return min(wanted, cache), cache

@@ -1,4 +1,4 @@
-"""The plan: dtype, plugins and memory for one model on one device. `plan` prints it and `serve` follows it."""
+"""The dtype, plugins and memory for one model on one device. `plan` prints it and `serve` follows it."""
 
 from __future__ import annotations
 
@@ -139,7 +139,7 @@ def _plan_in(
         problems.append(str(error))
     if 0 < length < context.wanted_length:
         notes.append(
-            f"The cache holds {length} of the model's {context.wanted_length} positions, so that is the context."
+            f"The context is cut from {context.wanted_length} to the {length} tokens that the cache holds."
         )
     if ranks > 1:
         problems.append("This version serves on one device: it cannot split a model yet.")

@@ -103,7 +103,7 @@ class KernelLimits:
     max_pages: int
     """Pages of one sequence."""
     options: Mapping[str, str] = field(default_factory=dict)
-    """What the operator passed with `--plugin-option`."""
+    """What the operator passed with `--plugin-options`."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,7 +18,7 @@ class Admission:
     def __init__(
         self, vocab_size: int, generation_config: dict[str, Any], eos_ids: Iterable[int | list[int] | None]
     ) -> None:
-        """`eos_ids` is what each of the checkpoint's files says. They often differ, and any of them ends a text."""
+        """`eos_ids` is what each of the checkpoint's files says. Any of them ends a text."""
         self._vocab_size, self._ids = vocab_size, count()
         self._eos = frozenset(
             id for ids in eos_ids if ids is not None for id in (ids if isinstance(ids, list) else [ids])
@@ -40,7 +40,7 @@ class Admission:
         if not len(prompt):
             raise RequestError("The prompt is empty.", "prompt")
         if room < (0 if params.max_tokens == 0 else 1):
-            message = f"The prompt has {len(prompt)} tokens, which leaves no room in the context of {max_model_len}."
+            message = f"The prompt's {len(prompt)} tokens leave no room in the context of {max_model_len}."
             raise RequestError(message, "prompt")
         if params.max_tokens is not None and params.max_tokens > room:
             raise RequestError(

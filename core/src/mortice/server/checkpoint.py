@@ -43,7 +43,7 @@ class Checkpoint:
         class Bar(tqdm):
             def __init__(self, *arguments: Any, **options: Any) -> None:
                 # Nothing is drawn for files that are already here.
-                super().__init__(*arguments, **options | {"delay": 5 if quiet else 1})
+                super().__init__(*arguments, **options | {"delay": 5 if quiet else 1})  # type: ignore[no-untyped-call]
 
         name = self.name
         try:

@@ -109,7 +109,7 @@ def _read_model(settings: Settings) -> tuple[Launcher, Admission, Tokenizer | No
     tokenizer = None if (loaded := checkpoint.tokenizer()) is None else Tokenizer(loaded, template)
     eos_ids = (
         defaults.get("eos_token_id", getattr(config, "eos_token_id", None)),
-        tokenizer and tokenizer.eos_token_id,
+        tokenizer.eos_token_id if tokenizer else None,
     )
     admission = Admission(facts.description.vocab_size, defaults, eos_ids)
     return Launcher(settings, registry, checkpoint, facts), admission, tokenizer

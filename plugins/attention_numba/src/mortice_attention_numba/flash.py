@@ -7,8 +7,6 @@ every query head of every query, so that the keys are read once for the whole gr
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from mortice.plugin.simd import (
     CACHE_LINE,
     F32,
@@ -260,7 +258,7 @@ def attend(thread: int, threads: int, element: Element, operand: Element, *field
     for sequence in range(job.sequences):
         count, length = (
             offsets[sequence + 1] - offsets[sequence],
-            np.int64(pointer(job.kv_lengths, I32)[sequence]),
+            I64 + pointer(job.kv_lengths, I32)[sequence],
         )
         blocks = -(-count // job.block_queries)
         while ticket // job.shares < passed + blocks * job.kv_heads:

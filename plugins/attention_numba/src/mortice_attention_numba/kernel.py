@@ -43,8 +43,8 @@ class NumbaKernel:
         self._batch = batch  # keeps the tensors alive
         table = batch.page_table
         self._planned = (
-            *self._fixed, len(batch.host_kv_lengths), batch.query_offsets.data_ptr(), batch.kv_lengths.data_ptr(),
-            table.data_ptr(), table.stride(0), self._shares(batch),
+            *self._fixed, len(batch.host_kv_lengths), batch.query_offsets.data_ptr(),
+            batch.kv_lengths.data_ptr(), table.data_ptr(), table.stride(0), self._shares(batch),
         )  # fmt: skip
 
     def _shares(self, batch: AttentionBatch) -> int:

@@ -167,4 +167,4 @@ def _gather(cache: Tensor, group: _Group, scale: float, dtype: torch.dtype) -> T
 
 def _unfold(x: Tensor, queries: int) -> Tensor:
     """[sequences, KV heads, queries × group, dim] to [sequences, queries, heads, dim]."""
-    return x.unflatten(2, (queries, -1)).transpose(1, 2).flatten(2, 3)
+    return torch.unflatten(x, 2, (queries, -1)).transpose(1, 2).flatten(2, 3)

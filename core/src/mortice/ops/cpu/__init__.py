@@ -63,18 +63,23 @@ class CpuOps(TorchOps):
         count, together = len(tokens), table.weight.shape[3]
         threads = self._threads if count >= THREADED_TOKENS else 1
         linear.unpack_rows(
-            threads, self._element, table.weight.data_ptr(), table.inputs, together, tokens.data_ptr(), count, out.data_ptr()
-        )  # fmt: skip
+            threads,
+            self._element,
+            table.weight.data_ptr(),
+            table.inputs,
+            together,
+            tokens.data_ptr(),
+            count,
+            out.data_ptr(),
+        )
         return out
 
     def _linear(
         self, x: Tensor, layer: Linear, norm: Norm | None, out: Tensor, wide: bool, add: bool
     ) -> Tensor:
-        norm_arguments = (
-            (0, 0, 0.0) if norm is None else (norm.weight.data_ptr(), _address(norm.bias), norm.eps)
-        )
+        normed = (0, 0, 0.0) if norm is None else (norm.weight.data_ptr(), _address(norm.bias), norm.eps)
         linear.linear(
-            self._threads, self._element, self._operand, x.data_ptr(), x.shape[0], layer.inputs, *norm_arguments,
+            self._threads, self._element, self._operand, x.data_ptr(), x.shape[0], layer.inputs, *normed,
             layer.weight.data_ptr(), _address(layer.bias), linear.ACTIVATIONS[layer.activation], layer.gated,
             out.data_ptr(), layer.outputs, wide, add, self._scratch.data_ptr(), self._scratch_size,
         )  # fmt: skip
@@ -112,7 +117,8 @@ class CpuOps(TorchOps):
             self._threads if tokens >= THREADED_TOKENS else 1, self._element,
             qkv.data_ptr(), tokens, width // head_dim - 2 * kv_heads, kv_heads, head_dim,
             positions.data_ptr(), _address(rope), *norms,
-            slots.data_ptr(), page_size, k_cache.data_ptr(), v_cache.data_ptr(), *k_cache.stride(), *v_cache.stride(),
+            slots.data_ptr(), page_size, k_cache.data_ptr(), v_cache.data_ptr(),
+            *k_cache.stride(), *v_cache.stride(),
         )  # fmt: skip
 
     def sample(self, logits: Tensor, controls: Tensor, all_greedy: bool) -> Tensor:

@@ -42,7 +42,7 @@ def to_panels(rows: Tensor, gated: bool) -> Tensor:
     parts = rows.unflatten(0, (1 + gated, -1))
     if short := -parts.shape[1] % width:
         parts = torch.cat([parts, parts.new_zeros(len(parts), short, *parts.shape[2:])], dim=1)
-    return parts.unflatten(1, (-1, width)).transpose(0, 1).flatten(1, 2)
+    return torch.unflatten(parts, 1, (-1, width)).transpose(0, 1).flatten(1, 2)
 
 
 def scratch_elements(inputs: int) -> int:

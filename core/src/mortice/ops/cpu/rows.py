@@ -65,7 +65,8 @@ def _scatter(out: Pointer, stride: int, x: Pointer, size: int) -> None:
 
 @threaded
 def rope_and_cache(
-    thread: int, threads: int, element: Element, qkv: int, tokens: int, heads: int, kv_heads: int, head_dim: int,
+    thread: int, threads: int, element: Element,
+    qkv: int, tokens: int, heads: int, kv_heads: int, head_dim: int,
     positions: int, rope: int, query_norm: int, key_norm: int, eps: float,
     slots: int, page_size: int, k_cache: int, v_cache: int, *cache_strides: int,
 ) -> None:  # fmt: skip

@@ -25,7 +25,7 @@ def compiled(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def threaded(worker: Callable[Concatenate[int, int, P], None]) -> Callable[Concatenate[int, P], None]:
-    """Compile `worker(thread, threads, ...)` into `launch(threads, ...)`, which runs it once for each thread."""
+    """Compile `worker(thread, threads, ...)` into `launch(threads, ...)`, which runs it on each thread."""
     launcher = FunctionType(_launch.__code__, {**globals(), "_worker": compiled(worker)})
     # numba checks only the launcher's own file for changes, so the cache's name has to cover the rest.
     digest = _digest(Path(__file__).parent, Path(inspect.getfile(worker)).parent)

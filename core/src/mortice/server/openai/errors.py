@@ -40,10 +40,20 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         log.error("A request failed.", exc_info=error)
         message = "The server failed on this request; its log says why."
     kind = "invalid_request_error" if status < 500 else "server_error"
-    message, param = (
-        text and text.encode(errors="replace").decode() for text in (message, getattr(error, "param", None))
-    )
-    return status, {"error": {"message": message, "type": kind, "param": param, "code": None}}
+    param = error.param if isinstance(error, RequestError) else None
+    return status, {
+        "error": {
+            "message": _encodable(message),
+            "type": kind,
+            "param": param and _encodable(param),
+            "code": None,
+        }
+    }
+
+
+def _encodable(text: str) -> str:
+    """What is quoted from a request may hold half of a surrogate pair."""
+    return text.encode(errors="replace").decode()
 
 
 def error_reply(error: Exception) -> JsonReply:

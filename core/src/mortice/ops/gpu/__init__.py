@@ -1,0 +1,160 @@
+"""The ops for GPUs, in Triton, with cuBLAS for the products that wait on arithmetic."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from mortice.ops.gpu import linear, rows, sampling
+from mortice.ops.layers import Linear, Norm
+from mortice.ops.reference import TorchOps
+
+KNOBS: dict[str, Any] = dict(
+    overlap=1, tile=8192, per_thread=64, few=16, few_ctas=128, few_tile=8192, stages=4
+)
+MAX_HELD_INPUTS = 32768
+SAMPLE_BLOCK = 4096
+
+
+def _warps(elements: int, per_thread: int) -> int:
+    return max(1, min(16, elements // (32 * per_thread)))
+
+
+class GpuOps(TorchOps):
+    def __init__(self, dtype: torch.dtype, device: str, capability: int | None = None) -> None:
+        """`capability` is for a card that is not here."""
+        super().__init__(dtype, device)
+        if capability is None and device != "cpu":
+            major, minor = torch.cuda.get_device_capability(device)
+            capability = 10 * major + minor
+        # Triton's interpreter, on a CPU, runs what an sm89 would.
+        self._capability = capability or 89
+        self._overlap = (
+            {"OVERLAP": KNOBS["overlap"], "launch_pdl": True}
+            if self._capability >= 90 and KNOBS["overlap"]
+            else {"OVERLAP": 0}
+        )
+        # Triton has no tensor cores before sm80, and exact float32 has none at all.
+        self._few_rows = KNOBS["few"] if self._capability >= 80 and dtype != torch.float32 else 1
+
+    def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        kernel[grid](*arguments, **options, **self._overlap)
+
+    def _normalise(self, x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
+        size, out = x.shape[-1], torch.empty_like(x, dtype=dtype)
+        block = next_power_of_2(size)
+        arguments = x, norm.weight, norm.bias, out, norm.eps, size, block
+        self._launch(rows.normalise, (x.numel() // size,), *arguments, num_warps=_warps(block, 8))
+        return out
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return self._normalise(x.contiguous(), norm, torch.float32)
+
+    def _is_fused(self, x: Tensor, layer: Linear) -> bool:
+        return x.shape[0] <= self._few_rows and layer.inputs <= MAX_HELD_INPUTS
+
+    def _fused(self, x: Tensor, layer: Linear, norm: Norm | None, out: Tensor, add: bool = False) -> Tensor:
+        count, weight_rows = x.shape[0], layer.weight.shape[0]
+        if norm is not None and (count > 1 or norm.bias is not None):
+            x, norm = self._normalise(x, norm, self.dtype), None
+        tensors = x, layer.weight, layer.bias, out
+        shape = layer.inputs, layer.outputs, layer.activation, layer.gated, add
+        if count == 1:
+            depth = next_power_of_2(layer.inputs)
+            width = max(1 + layer.gated, KNOBS["tile"] // depth)
+            normed = (None, 0.0) if norm is None else (norm.weight, norm.eps)
+            grid, warps = (cdiv(weight_rows, width),), _warps(width * depth, KNOBS["per_thread"])
+            self._launch(linear.one_row, grid, *tensors, *normed, *shape, width, depth, num_warps=warps)
+        else:
+            width = max(16, min(64, next_power_of_2(weight_rows // KNOBS["few_ctas"] + 1) // 2))
+            height = max(16, next_power_of_2(count))
+            tile = height, width, KNOBS["few_tile"] // max(width, height)
+            self._launch(
+                linear.few_rows,
+                (cdiv(weight_rows, width),),
+                *tensors,
+                count,
+                *shape,
+                *tile,
+                num_stages=KNOBS["stages"],
+            )
+        return out
+
+    def linear(self, x: Tensor, layer: Linear, norm: Norm | None = None) -> Tensor:
+        count = x.shape[0]
+        if self._is_fused(x, layer):
+            return self._fused(x, layer, norm, x.new_empty(count, layer.outputs, dtype=self.dtype))
+        y = F.linear(x if norm is None else self._normalise(x, norm, self.dtype), layer.weight, layer.bias)
+        if layer.activation is None:
+            return y
+        out, block = y.new_empty(count, layer.outputs), 1024
+        grid = (count * cdiv(layer.outputs, block),)
+        self._launch(linear.activate, grid, y, out, layer.outputs, layer.activation, layer.gated, block)
+        return out
+
+    def _wide_product(self, x: Tensor, layer: Linear, out: Tensor, add: bool) -> Tensor:
+        """cuBLAS sums in float32, so it can write that, and add to the residual stream on the way."""
+        if x.is_cuda and x.dtype != out.dtype:
+            torch.addmm(out, x, layer.weight.T, out.dtype, beta=int(add), out=out)
+        else:
+            out.addmm_(x.float(), layer.weight.T.float(), beta=int(add))
+        return out if layer.bias is None else out.add_(layer.bias)
+
+    def linear_add(self, x: Tensor, layer: Linear, residual: Tensor) -> None:
+        if self._is_fused(x, layer):
+            self._fused(x, layer, None, residual, add=True)
+        else:
+            self._wide_product(x, layer, residual, add=True)
+
+    def logits(self, residual: Tensor, head: Linear, norm: Norm) -> Tensor:
+        out = residual.new_empty(residual.shape[0], head.outputs)
+        if self._is_fused(residual, head):
+            return self._fused(residual, head, norm, out)
+        return self._wide_product(self._normalise(residual, norm, self.dtype), head, out, add=False)
+
+    def rope_and_cache(
+        self,
+        qkv: Tensor,
+        positions: Tensor,
+        rope: Tensor | None,
+        head_norms: tuple[Norm, Norm] | None,
+        slots: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+    ) -> None:
+        _, page_size, kv_heads, head_dim = k_cache.shape
+        if head_dim % 2 or (k_cache.dtype != self.dtype and self._capability < 89):
+            return super().rope_and_cache(qkv, positions, rope, head_norms, slots, k_cache, v_cache)
+        all_heads, half = qkv.shape[1] // head_dim, next_power_of_2(head_dim // 2)
+        block_heads = max(1, 512 // half)
+        norms: tuple[Any, ...] = (None, None, 0.0)
+        if head_norms is not None:
+            norms = head_norms[0].weight, head_norms[1].weight, head_norms[0].eps
+        return self._launch(
+            rows.rope_and_cache,
+            (qkv.shape[0], cdiv(all_heads, block_heads)),
+            *(qkv, positions, rope, *norms, slots, k_cache, v_cache, k_cache.stride(), v_cache.stride()),
+            *(all_heads - 2 * kv_heads, kv_heads, head_dim, page_size, block_heads, half),
+            num_warps=2,
+        )
+
+    def sample(self, logits: Tensor, controls: Tensor, all_greedy: bool) -> Tensor:
+        count, size = logits.shape
+        blocks = cdiv(size, SAMPLE_BLOCK)
+        summaries = logits.new_empty(count, blocks, sampling.SUMMARY.value)
+        tokens = logits.new_empty(count, dtype=torch.int32)
+        self._launch(sampling.summarise, (count, blocks), logits, controls, summaries, size, SAMPLE_BLOCK)
+        arguments = (
+            logits,
+            controls,
+            summaries,
+            tokens,
+            size,
+            SAMPLE_BLOCK,
+            next_power_of_2(blocks),
+            2 * SAMPLE_BLOCK,
+        )
+        self._launch(sampling.draw, (count,), *arguments, num_warps=16)
+        return tokens

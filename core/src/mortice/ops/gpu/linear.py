@@ -1,0 +1,145 @@
+"""Linear layers for a few rows, which wait on memory, fused with what comes before and after them."""
+
+import triton
+import triton.language as tl
+
+from mortice.ops.gpu.overlap import await_inputs
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "silu":
+        x *= tl.sigmoid(x)
+    elif ACTIVATION == "gelu_tanh":
+        x *= tl.sigmoid(
+            1.5957691216057308 * x * (1 + 0.044715 * x * x)
+        )  # 0.5 * (1 + tanh(y)) is sigmoid(2 * y)
+    return x
+
+
+@triton.jit
+def _weight_rows(OUTPUTS: tl.constexpr, GATED: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """This program's rows of the weight: if gated, a gate's and its up's in turn. Past the end they repeat."""
+    number = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    if GATED:
+        rows = tl.minimum(number // 2, OUTPUTS - 1) + number % 2 * OUTPUTS
+    else:
+        rows = tl.minimum(number, OUTPUTS - 1)
+    return rows.to(tl.int64)
+
+
+@triton.jit
+def _finish(
+    sums: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    bias: tl.tensor,
+    rows: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    ADD: tl.constexpr,
+) -> None:
+    if bias is not None:
+        sums += tl.load(bias + rows).to(tl.float32)[None, :]
+    if GATED:
+        gate, up = tl.split(tl.reshape(sums, [sums.shape[0], sums.shape[1] // 2, 2]))
+        y = _activate(gate, ACTIVATION) * up
+    else:
+        y = _activate(sums, ACTIVATION)
+    token, column = (
+        tl.arange(0, y.shape[0])[:, None],
+        tl.program_id(0) * y.shape[1] + tl.arange(0, y.shape[1]),
+    )
+    place, inside = out + token * OUTPUTS + column, (token < count) & (column < OUTPUTS)
+    if ADD:
+        # No other program has these places. Unlike a load and a store, this waits for nothing.
+        tl.atomic_add(place, y, inside, sem="relaxed")
+    else:
+        tl.store(place, y.to(out.dtype.element_ty), inside)
+
+
+@triton.jit
+def one_row(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    norm_weight: tl.tensor,
+    eps: tl.tensor,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    ADD: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Each program holds `WIDTH` whole rows of the weight in registers before `x` is even ready."""
+    rows, k = _weight_rows(OUTPUTS, GATED, WIDTH), tl.arange(0, DEPTH)[None, :]
+    held = tl.load(weight + rows[:, None] * INPUTS + k, k < INPUTS, 0.0, eviction_policy="evict_first")
+    await_inputs(OVERLAP)
+    inputs = tl.load(x + k, k < INPUTS, 0.0).to(tl.float32)
+    scale = 1.0
+    if norm_weight is not None:
+        scale = tl.rsqrt(tl.sum(inputs * inputs) / INPUTS + eps)
+        inputs *= tl.load(norm_weight + k, k < INPUTS, 0.0)
+    sums = tl.sum(held.to(tl.float32) * inputs, axis=1) * scale
+    _finish(sums[None, :], out, 1, bias, rows, OUTPUTS, ACTIVATION, GATED, ADD)
+
+
+@triton.jit(do_not_specialize=["count"])
+def few_rows(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    ADD: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    rows, token = _weight_rows(OUTPUTS, GATED, WIDTH), tl.minimum(tl.arange(0, HEIGHT), count - 1)
+    await_inputs(OVERLAP)
+    sums = tl.zeros([HEIGHT, WIDTH], tl.float32)
+    for start in range(0, INPUTS, DEPTH):
+        k = start + tl.arange(0, DEPTH)[None, :]
+        a = tl.load(x + token[:, None] * INPUTS + k, k < INPUTS, 0.0)
+        b = tl.load(weight + rows[:, None] * INPUTS + k, k < INPUTS, 0.0, eviction_policy="evict_first")
+        if INTERPRETED:  # the interpreter multiplies bfloat16 as integers
+            a, b = a.to(tl.float32), b.to(tl.float32)
+        sums = tl.dot(a, tl.trans(b), sums, input_precision="ieee")
+    _finish(sums, out, count, bias, rows, OUTPUTS, ACTIVATION, GATED, ADD)
+
+
+@triton.jit
+def activate(
+    y: tl.tensor,
+    out: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """What `_finish` does, for a product that cuBLAS made."""
+    blocks: tl.constexpr = (OUTPUTS + BLOCK - 1) // BLOCK
+    token, column = (
+        (tl.program_id(0) // blocks).to(tl.int64),
+        tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK),
+    )
+    y += token * (OUTPUTS * (1 + GATED)) + column
+    await_inputs(OVERLAP)
+    result = _activate(tl.load(y, column < OUTPUTS).to(tl.float32), ACTIVATION)
+    if GATED:
+        result *= tl.load(y + OUTPUTS, column < OUTPUTS).to(tl.float32)
+    tl.store(out + token * OUTPUTS + column, result.to(out.dtype.element_ty), column < OUTPUTS)

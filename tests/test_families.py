@@ -1,0 +1,78 @@
+"""Every family gives transformers' log-probabilities, over prompt and decode and past its window."""
+
+import pytest
+import torch
+
+import tiny
+from mortice import LLM, SamplingParams
+
+SCORED = SamplingParams(max_tokens=24, temperature=1, seed=1, logprobs=0, prompt_logprobs=0, ignore_eos=True)
+PROMPTS = [tiny.prompt(length, seed=length) for length in (1, 17, 70, 150)]
+GPU = torch.cuda.is_available()
+needs_gpu = pytest.mark.skipif(not GPU, reason="not run: needs a GPU")
+
+
+def worst_error(folder, model, **settings):
+    with LLM(folder, max_batch_tokens=64, kv_cache_tokens=2048, max_sequences=8, **settings) as llm:
+        # A fall-back would pass too, and prove nothing of the path asked for.
+        assert not [note for note in llm.plan.notes if "Running without" in note]
+        assert llm.plan.cuda_graphs == (settings.get("cuda_graphs", False))
+        completions = llm.generate(PROMPTS, SCORED) + llm.generate(PROMPTS[2], SCORED)
+    return max(tiny.logprob_errors(model, completion).max() for completion in completions)
+
+
+@pytest.mark.parametrize("family", tiny.CONFIGS)
+@pytest.mark.parametrize(("plugin", "tuned_ops"), [("numba", True), ("sdpa", False)])
+def test_float32_on_a_cpu(tmp_path, family, plugin, tuned_ops):
+    model = tiny.make(tmp_path, family, shard_size="200KB")
+    assert worst_error(tmp_path, model, device="cpu", attention_plugin=plugin, tuned_ops=tuned_ops) < 1e-4
+
+
+@pytest.mark.parametrize(("dtype", "allowed"), [("float16", 0.01), ("bfloat16", 0.08)])
+def test_sixteen_bits_on_a_cpu(tmp_path, dtype, allowed):
+    model = tiny.make(tmp_path, dtype=getattr(torch, dtype))
+    assert 1e-5 < worst_error(tmp_path, model, device="cpu") < allowed
+
+
+def test_fp8_cache_on_a_cpu(tiny_llama):
+    assert 1e-3 < worst_error(*tiny_llama, device="cpu", kv_cache_dtype="fp8") < 0.4
+
+
+def test_triton_in_its_interpreter(tmp_path, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    model = tiny.make(tmp_path, num_hidden_layers=1)
+    with LLM(tmp_path, device="cpu", attention_plugin="triton", max_sequences=2) as llm:
+        assert tiny.logprob_errors(model, llm.generate(PROMPTS[1], SCORED)[0]).max() < 1e-4
+
+
+@needs_gpu
+@pytest.mark.parametrize("family", tiny.CONFIGS)
+@pytest.mark.parametrize("cuda_graphs", [True, False])
+def test_float32_on_a_gpu(tmp_path, family, cuda_graphs):
+    model = tiny.make(tmp_path, family)
+    assert worst_error(tmp_path, model, attention_plugin="triton", cuda_graphs=cuda_graphs) < 1e-4
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("family", "dtype", "settings", "allowed"),
+    [
+        ("llama", "bfloat16", {"attention_plugin": "triton", "cuda_graphs": True}, 0.08),
+        ("bloom", "float16", {"attention_plugin": "triton", "cuda_graphs": True}, 0.01),
+        (
+            "llama",
+            "bfloat16",
+            {"attention_plugin": "triton", "cuda_graphs": True, "kv_cache_dtype": "fp8"},
+            0.4,
+        ),
+        ("qwen2", "bfloat16", {"attention_plugin": "flashinfer", "cuda_graphs": True}, 0.08),
+        ("qwen2", "bfloat16", {"attention_plugin": "flashinfer", "cuda_graphs": False}, 0.08),
+        ("mistral", "float32", {"attention_plugin": "xformers"}, 1e-4),
+        ("gemma2", "float32", {"attention_plugin": "sdpa", "tuned_ops": False}, 1e-4),
+        ("qwen3", "float16", {"attention_plugin": "sdpa"}, 0.01),
+    ],
+)
+def test_other_paths_on_a_gpu(tmp_path, family, dtype, settings, allowed):
+    model = tiny.make(tmp_path, family, dtype=getattr(torch, dtype))
+    assert worst_error(tmp_path, model, **settings) < allowed
