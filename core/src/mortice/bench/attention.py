@@ -110,6 +110,10 @@ class Skipped:
     reason: str
 
 
+def is_graphed(workload: Workload, capabilities: Capabilities, device: Device) -> bool:
+    return workload.decodes_only and device.type == "cuda" and capabilities.cuda_graphs
+
+
 class Step:
     """A workload on shuffled pages of random numbers, with a cache for each of several layers.
 
@@ -117,10 +121,10 @@ class Step:
     """
 
     def __init__(
-        self, spec: AttentionSpec, capabilities: Capabilities, device: Device, workload: Workload, width: int
+        self, spec: AttentionSpec, capabilities: Capabilities, limits: KernelLimits, workload: Workload
     ) -> None:
-        """`width` is that of the page table."""
-        self.spec, target = spec, device.torch_name
+        self.spec = spec
+        device, target, width = limits.device, limits.device.torch_name, limits.max_pages
         counts = np.array(workload.pages(spec))
         pages = int(counts.sum())
         table = np.zeros((len(counts), width), np.int32)
@@ -134,7 +138,7 @@ class Step:
             host_query_offsets=offsets,
             host_kv_lengths=lengths,
             host_page_table=table[:, : counts.max()],
-            graphed=workload.decodes_only and device.type == "cuda" and capabilities.cuda_graphs,
+            graphed=is_graphed(workload, capabilities, device),
         )
 
         def random(*shape: int) -> torch.Tensor:
@@ -212,12 +216,11 @@ def run(
             continue
         for workload in workloads:
             try:
-                step = Step(spec, capabilities, device, workload, limits.max_pages)
-                seconds = seconds_per_layer(kernel, step, device)
+                seconds = seconds_per_layer(kernel, Step(spec, capabilities, limits, workload), device)
             except Exception as error:
                 yield Skipped(backend.name, workload, one_line(error))
             else:
-                yield Timing(backend.name, workload, seconds, step.batch.graphed)
+                yield Timing(backend.name, workload, seconds, is_graphed(workload, capabilities, device))
 
 
 def table(spec: AttentionSpec, device: Device, limits: Limits, results: Iterable[Timing | Skipped]) -> Table:

@@ -92,8 +92,9 @@ class Launcher:
         return (
             *(q, k_cache, v_cache, out, lse, layer.alibi_slopes, layer.sinks),
             *(self.table, self.jobs, self.partials, self.arrivals),
-            *(q.stride(0), page_stride, head_stride, self.table.stride(0)),
-            *(float(self.spec.scale * layer.key_scale), float(layer.value_scale), self.variant),
+            *(q.stride(0), self.table.stride(0)),
+            *(float(self.spec.scale * layer.key_scale), float(layer.value_scale)),
+            *(page_stride, head_stride, self.variant),
         )
 
     def example_arguments(self) -> tuple[Any, ...]:

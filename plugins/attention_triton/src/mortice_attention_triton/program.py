@@ -58,11 +58,11 @@ def attend(
     partials: tl.tensor,
     arrivals: tl.tensor,
     q_stride: tl.tensor,
-    page_stride: tl.tensor,
-    head_stride: tl.tensor,
     table_stride: tl.tensor,
     score_scale: tl.tensor,
     value_scale: tl.tensor,
+    page_stride: tl.constexpr,
+    head_stride: tl.constexpr,
     V: tl.constexpr,
 ) -> None:
     index, kv_head = tl.program_id(0) // V.kv_heads, tl.program_id(0) % V.kv_heads
@@ -116,14 +116,14 @@ def attend(
     mixed = tl.full([V.rows, V.dims], 0.0, tl.float32)
     for block in range(start, stop):
         key = block * V.keys + tl.arange(0, V.keys)
-        slot = _slots(pages, key, page_stride, V)[:, None] + dim
+        k_at, v_at = _addresses(k_cache, v_cache, pages, key, dim, page_stride, V)
         # Read a block ahead, so that the pipeline spends all its stages on keys and values.
         pages = _pages(table, key + V.keys, end_key, V)
         written = key < end_key
         if V.window is not None:
             written &= key >= first_key
-        keys = _operand(tl.load(k_cache + slot, _within(written, V), 0.0), out)
-        values = _operand(tl.load(v_cache + slot, _within(written, V), 0.0), out)
+        keys = _operand(tl.load(k_at, _within(written, V), 0.0), out)
+        values = _operand(tl.load(v_at, _within(written, V), 0.0), out)
 
         # A score is `scores * factor`. Left apart, the product fuses with the subtraction below.
         scores, factor = tl.dot(queries, tl.trans(keys), input_precision="ieee"), score_scale * LOG2_E
@@ -158,12 +158,24 @@ def attend(
 @triton.jit
 def _pages(table: tl.tensor, key: tl.tensor, end_key: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """Each key's page. Keys past the end get the last, since the table may stop there."""
-    return tl.load(table + tl.minimum(key // V.page_size, (end_key - 1) // V.page_size))
+    last = (end_key - 1).to(tl.uint32) // V.page_size
+    return tl.load(table + tl.minimum(key.to(tl.uint32) // V.page_size, last).to(tl.int32))
 
 
 @triton.jit
-def _slots(pages: tl.tensor, key: tl.tensor, page_stride: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    return pages.to(tl.int64) * page_stride + key % V.page_size * V.head_dim
+def _addresses(
+    k_cache: tl.tensor,
+    v_cache: tl.tensor,
+    pages: tl.tensor,
+    key: tl.tensor,
+    dim: tl.tensor,
+    page_stride: tl.constexpr,
+    V: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """[keys, dims] of each cache. With unsigned keys and a constant stride, most of this leaves the loop."""
+    in_page = (key.to(tl.uint32) % V.page_size * V.head_dim).to(tl.int32)[:, None] + dim
+    page = pages.to(tl.int64)[:, None] * page_stride
+    return k_cache + in_page + page, v_cache + in_page + page
 
 
 @triton.jit
@@ -195,7 +207,7 @@ def _prefetch(
     k_cache: tl.tensor,
     v_cache: tl.tensor,
     table: tl.tensor,
-    page_stride: tl.tensor,
+    page_stride: tl.constexpr,
     start: tl.tensor,
     stop: tl.tensor,
     V: tl.constexpr,
@@ -204,11 +216,11 @@ def _prefetch(
     line: tl.constexpr = min(V.dims, 1024 // k_cache.dtype.element_ty.primitive_bitwidth)
     key = tl.minimum(start + tl.arange(0, V.prefetch), stop - 1)
     dim = tl.minimum(tl.arange(0, V.dims // line) * line, V.head_dim - 1)
-    slot = _slots(_pages(table, key, stop, V), key, page_stride, V)[:, None] + dim
+    k_at, v_at = _addresses(k_cache, v_cache, _pages(table, key, stop, V), key, dim, page_stride, V)
     tl.inline_asm_elementwise(
         "prefetch.global.L2 [$1]; prefetch.global.L2 [$2]; mov.u32 $0, 0;",
         "=r,l,l",
-        [k_cache + slot, v_cache + slot],
+        [k_at, v_at],
         tl.int32,
         is_pure=False,
         pack=1,
