@@ -28,7 +28,7 @@ SPECS = [
 
 def compiled(spec, capability, choose):
     card = Card(capability, SHARED_BYTES[capability], multiprocessors=1)
-    launcher = Launcher(spec, LIMITS, card, choose(spec, card), tiles=1)
+    launcher = Launcher(spec, LIMITS, card, choose(spec, card), queries=1)
     return compile_for(capability, attend, *launcher.example_arguments(), **launcher.options)
 
 

@@ -26,12 +26,15 @@ def card_of(device: Device) -> Card:
 class Launcher:
     """The program at one tile size, with its job list and the memory in which split tiles meet."""
 
-    def __init__(self, spec: AttentionSpec, limits: KernelLimits, card: Card, tile: Tile, tiles: int) -> None:
-        """`tiles` is the most that a step can have."""
+    def __init__(
+        self, spec: AttentionSpec, limits: KernelLimits, card: Card, tile: Tile, queries: int
+    ) -> None:
+        """`queries` is the most that a step will give it."""
         self.spec, self.tile = spec, tile
         self.slots = max(1, card.multiprocessors * tile.resident // spec.num_kv_heads)
         self.programs = 0
 
+        tiles = queries * spec.group_size // tile.rows + limits.max_sequences
         device, programs = limits.device.torch_name, self.slots * spec.num_kv_heads
         self.jobs = torch.zeros(
             most_jobs(tiles, self.slots), len(Jobs._fields), dtype=torch.int32, device=device
@@ -113,13 +116,8 @@ class Launcher:
 class TritonKernel:
     def __init__(self, spec: AttentionSpec, limits: KernelLimits) -> None:
         card = card_of(limits.device)
-
-        def launcher(tile: Tile, queries: int) -> Launcher:
-            tiles = queries * spec.group_size // tile.rows + limits.max_sequences
-            return Launcher(spec, limits, card, tile, tiles)
-
-        self.decode = launcher(decode_tile(spec, card), limits.max_sequences)
-        self.prefill = launcher(prefill_tile(spec, card), limits.max_tokens)
+        self.decode = Launcher(spec, limits, card, decode_tile(spec, card), limits.max_sequences)
+        self.prefill = Launcher(spec, limits, card, prefill_tile(spec, card), limits.max_tokens)
         for one in (self.decode, self.prefill):
             # The job list is still empty, so this only compiles and loads.
             attend[(1,)](*one.example_arguments(), **one.options)

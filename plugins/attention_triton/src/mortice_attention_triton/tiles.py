@@ -59,11 +59,18 @@ def prefill_tile(spec: AttentionSpec, card: Card) -> Tile:
         rows = min(32, FMA_ELEMENTS // dims)
         return Tile(rows=rows, keys=_keys(rows), dims=dims)
     # The result stays in registers, so wider heads get fewer rows.
-    if card.multiplies_asynchronously and dims <= 256:
-        best = Tile(rows=128, keys=64, dims=dims, warps=8, stages=3, resident=1, masks_every_block=False)
-    else:
-        rows = min(128, 16384 // dims)
-        best = Tile(rows=rows, keys=_keys(rows // 2), dims=dims, warps=8, stages=3, resident=1)
+    asynchronous = card.multiplies_asynchronously and dims <= 256
+    rows = 128 if asynchronous else min(128, 16384 // dims)
+    warps = 4 if dims <= 64 else 8
+    best = Tile(
+        rows=rows,
+        keys=rows // 2,
+        dims=dims,
+        warps=warps,
+        stages=3,
+        resident=8 // warps,
+        masks_every_block=not asynchronous,
+    )
     return _fitted(best, card)
 
 
