@@ -36,6 +36,8 @@ def calls(monkeypatch):
         return apply(inputs, needs_gradient)
 
     def stand_in(**call):
+        # Beyond this many heads on shared keys, the kernel is safe only when it computes log-sum-exp.
+        assert call["compute_log_sumexp"] or call["query"].shape[2] <= 32
         on_meta = {name: x.to("meta") if torch.is_tensor(x) else x for name, x in call.items()}
         out, lse, *rest = operator(**on_meta)
         scores = torch.einsum("bqhd,bkhd->bhqk", call["query"].double(), call["key"].double()) * call["scale"]
@@ -72,6 +74,7 @@ def fault_in(spec, lengths):
         {"page_size": 1},
         {"num_heads": 3},
         {"num_kv_heads": 1},
+        {"num_heads": 71, "num_kv_heads": 1},
         {"window": 1},
         {"window": 16},
         {"window": 17},

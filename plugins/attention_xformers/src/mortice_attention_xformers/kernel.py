@@ -7,6 +7,10 @@ from xformers.ops.fmha import Inputs, cutlass
 from mortice.plugin import AttentionBatch, AttentionLayer, AttentionSpec
 from mortice_attention_xformers.launches import Launch, divide
 
+SMALLEST_TILE = 32
+"""In a tile with one query left, the operator puts heads that share keys in the queries' place, and
+overruns its output if they outnumber the tile's rows. Asking for log-sum-exp turns that off."""
+
 
 class XformersKernel:
     def __init__(self, spec: AttentionSpec) -> None:
@@ -27,19 +31,24 @@ class XformersKernel:
         out: Tensor,
         lse: Tensor | None = None,
     ) -> None:
-        spec = self.spec
         for launch in self.launches:
-            heads = 1 if launch.folded else spec.group_size
-            queries = self._by_kv_head(q, launch).index_select(1, launch.rows)
-            k, v = (_gather(cache, launch).expand(-1, -1, heads, -1) for cache in (k_cache, v_cache))
-            inputs = Inputs(queries.view(1, -1, heads, spec.head_dim), k, v, launch.mask, scale=spec.scale)
-            # The dispatcher refuses every operator unless xFormers' own extension loads, which needs
-            # CUDA 12. This operator lives in torch, and does not use the extension.
-            result, context = cutlass.FwOp.apply(inputs, needs_gradient=lse is not None)
-            self._by_kv_head(out, launch).index_copy_(1, launch.rows, result.view_as(queries))
-            if lse is not None:
-                totals = _unpad(context.lse, launch.mask.q_seqinfo.seqstart, result.shape[1])
-                self._by_kv_head(lse, launch).index_copy_(1, launch.rows, totals.reshape(queries.shape[:3]))
+            self._attend(launch, q, k_cache, v_cache, out, lse)
+
+    def _attend(
+        self, launch: Launch, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor, lse: Tensor | None
+    ) -> None:
+        spec = self.spec
+        heads = 1 if launch.folded else spec.group_size
+        queries = self._by_kv_head(q, launch).index_select(1, launch.rows)
+        k, v = (_gather(cache, launch).expand(-1, -1, heads, -1) for cache in (k_cache, v_cache))
+        inputs = Inputs(queries.view(1, -1, heads, spec.head_dim), k, v, launch.mask, scale=spec.scale)
+        # The dispatcher refuses every operator unless xFormers' own extension loads, which needs
+        # CUDA 12. This operator lives in torch, and does not use the extension.
+        result, context = cutlass.FwOp.apply(inputs, needs_gradient=lse is not None or heads > SMALLEST_TILE)
+        self._by_kv_head(out, launch).index_copy_(1, launch.rows, result.view_as(queries))
+        if lse is not None:
+            totals = _unpad(context.lse, launch.mask.q_seqinfo.seqstart, result.shape[1])
+            self._by_kv_head(lse, launch).index_copy_(1, launch.rows, totals.reshape(queries.shape[:3]))
 
     def _by_kv_head(self, x: Tensor, launch: Launch) -> Tensor:
         """[queries, heads, ...] seen as [the launch's KV heads, queries, group, ...]."""
