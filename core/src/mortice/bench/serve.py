@@ -9,7 +9,7 @@ from typing import Any
 import aiohttp
 import numpy as np
 
-from mortice.bench.workload import WARM_UP, Workload
+from mortice.bench.workload import Workload
 from mortice.errors import MorticeError, one_line
 
 
@@ -70,7 +70,7 @@ async def _measure(
             return await _complete(session, url, request)
 
     bodies = [body(*request) for request in load.draw()]
-    await in_turn(body(*WARM_UP.draw()[0]))
+    await in_turn(body(*load.warm_up().draw()[0]))
     start = time.perf_counter()
     timings = await asyncio.gather(*map(in_turn, bodies))
     seconds, output = time.perf_counter() - start, sum(one.output_tokens for one in timings)

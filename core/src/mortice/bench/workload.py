@@ -1,10 +1,9 @@
 """Made-up requests for benchmarks."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-TOKEN_IDS = range(100, 10_000)
-"""Ordinary tokens in any real vocabulary."""
+FIRST_ORDINARY_TOKEN = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,18 +13,20 @@ class Workload:
     output_tokens: tuple[int, int]
     shared_prefix: int = 0
     temperature: float = 0.0
+    vocabulary: int = 10_000
 
     def draw(self) -> list[tuple[list[int], int]]:
-        """Prompts and output lengths. The tokens differ each time, or a second run would hit the prefix cache."""
+        """Prompts and output lengths. Tokens differ each time, or a rerun would hit the prefix cache."""
         lengths, tokens = random.Random(0), random.Random()
-        prefix = tokens.choices(TOKEN_IDS, k=self.shared_prefix)
+        ids = range(FIRST_ORDINARY_TOKEN, self.vocabulary)
+        prefix = tokens.choices(ids, k=self.shared_prefix)
         return [
             (
-                prefix + tokens.choices(TOKEN_IDS, k=lengths.randint(*self.prompt_tokens)),
+                prefix + tokens.choices(ids, k=lengths.randint(*self.prompt_tokens)),
                 lengths.randint(*self.output_tokens),
             )
             for _ in range(self.requests)
         ]
 
-
-WARM_UP = Workload(requests=1, prompt_tokens=(8, 8), output_tokens=(4, 4))
+    def warm_up(self) -> "Workload":
+        return replace(self, requests=1, prompt_tokens=(8, 8), output_tokens=(4, 4), shared_prefix=0)

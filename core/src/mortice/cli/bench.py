@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from mortice.bench.workload import WARM_UP, Workload
+from mortice.bench.workload import FIRST_ORDINARY_TOKEN, Workload
 from mortice.cli.options import F, load_settings, settings_options
 from mortice.errors import MorticeError
 
@@ -23,6 +23,12 @@ def _lengths(_: click.Context, __: click.Parameter, text: str) -> tuple[int, int
 def _workload_options(command: F) -> F:
     for option in (
         click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON."),
+        click.option(
+            "--vocabulary",
+            type=click.IntRange(FIRST_ORDINARY_TOKEN + 1),
+            default=10_000,
+            help="Prompts use token ids below this.",
+        ),
         click.option("--temperature", type=float, default=0.0),
         click.option(
             "--shared-prefix", type=click.IntRange(0), default=0, help="More tokens, common to all prompts."
@@ -80,7 +86,7 @@ def offline(as_json: bool, **flags: Any) -> None:
 
     load = Workload(**{field.name: flags.pop(field.name) for field in fields(Workload)})
     with LLM(**load_settings(flags).model_dump()) as llm:
-        run(llm, WARM_UP)
+        run(llm, load.warm_up())
         _show(run(llm, load), as_json)
 
 

@@ -22,7 +22,7 @@ class Engine:
                 for request_id in work.abort:
                     self.scheduler.abort(request_id)
             # Sent even when empty, which tells the front that a long prompt is moving.
-            channel.send(Results(self.step()))
+            channel.send(Results(self.step(), self.scheduler.preemptions))
 
     def run(self, requests: list[Request]) -> list[Progress]:
         """Run requests to their end, with no front."""

@@ -94,6 +94,8 @@ class Ready(Struct, tag=True):
 
 class Results(Struct, tag=True):
     progress: list[Progress]
+    preemptions: int
+    """Since this engine started."""
 
 
 class Failed(Struct, tag=True):

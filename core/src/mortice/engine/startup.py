@@ -115,7 +115,7 @@ class _Trials:
         self._plan, self._policy, self._runner = plan, policy, runner
 
     def _prompt(self, number: int, length: int) -> list[int]:
-        return [(97 * number + 31 * i) % self._plan.facts.description.vocab_size for i in range(length)]
+        return [(97 * number + 31 * i + 5) % self._plan.facts.description.vocab_size for i in range(length)]
 
     def _run(self, requests: list[Request], pages: int) -> list[float]:
         progress = _engine(self._plan, self._policy, self._runner, pages, prefix_cache=False).run(requests)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from mortice.plugin import AttentionBackend, AttentionSpec, Device
+from mortice.plugin import AttentionBackend, AttentionSpec, Capabilities, Device
 from mortice.registry import Catalogue
 
 PAGE_SIZES = {"cpu": (32, 16, 64, 128, 256, 8, 4, 2, 1), "cuda": (16, 32, 64, 128, 256, 8, 4, 2, 1)}
@@ -19,6 +19,14 @@ class AttentionChoice:
     rejected: dict[str, list[str]]
     needs: dict[str, list[str]]
     """For a device that is not here, what must be installed beside it."""
+
+
+def _refusals(capabilities: Capabilities, spec: AttentionSpec, device: Device) -> list[str]:
+    """The page size is ours to choose, so it is a reason only where there is no other."""
+    at_any_size = (
+        capabilities.refusals(replace(spec, page_size=size), device) for size in PAGE_SIZES[device.type]
+    )
+    return min(at_any_size, key=len) or capabilities.refusals(spec, device)
 
 
 def choose_attention(
@@ -42,7 +50,7 @@ def choose_attention(
     def choose(spec: AttentionSpec) -> AttentionChoice:
         rejected = {}
         for name in ranked:
-            reasons = backends[name].capabilities.refusals(spec, device)
+            reasons = _refusals(backends[name].capabilities, spec, device)
             reasons += lacks[name] if device.present else []
             reasons += [failures[name]] if name in failures else []
             if not reasons and name not in order:

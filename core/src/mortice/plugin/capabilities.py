@@ -119,7 +119,10 @@ class Capabilities:
         if on_device:
             return nearest
         needed = "cpu" if device.type == "cpu" else f"cuda sm{device.compute_capability}"
-        offered = "; ".join(dict.fromkeys(support.describe_devices() for support in self.supports))
+        kinds = (
+            s.describe_devices() if s.device_type == device.type else s.device_type for s in self.supports
+        )
+        offered = ", ".join(dict.fromkeys(kinds))
         return [f"device {needed} (offers {offered or 'none'})", *nearest]
 
 

@@ -54,6 +54,7 @@ class Supervisor:
     def __init__(self, launcher: Launcher, engine: RunningEngine) -> None:
         self.engine = engine
         self.ready = True
+        self.preemptions = 0
         self._launcher = launcher
         self._jobs: dict[int, Job] = {}
         self._held: dict[int, Job] = {}
@@ -127,6 +128,11 @@ class Supervisor:
         while True:
             results = await process.receive()
             assert isinstance(results, Results)
+            if results.preemptions and not self.preemptions:
+                log.warning(
+                    "The cache is full, so requests are being recomputed. A larger one would be faster."
+                )
+            self.preemptions = results.preemptions
             for progress in results.progress:
                 if (job := self._jobs.get(progress.id)) is not None:
                     self._deliver(job, progress)

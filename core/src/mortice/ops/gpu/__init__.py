@@ -40,7 +40,10 @@ class GpuOps(TorchOps):
         self._few_rows = KNOBS["few"] if self._capability >= 80 and dtype != torch.float32 else 1
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-        kernel[grid](*arguments, **options, **self._overlap)
+        self._run(kernel, grid, *arguments, **options, **self._overlap, enable_fp_fusion=True)
+
+    def _run(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        kernel[grid](*arguments, **options)
 
     def _normalise(self, x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
         size, out = x.shape[-1], torch.empty_like(x, dtype=dtype)
@@ -62,7 +65,7 @@ class GpuOps(TorchOps):
         tensors = x, layer.weight, layer.bias, out
         shape = layer.inputs, layer.outputs, layer.activation, layer.gated, add
         if count == 1:
-            depth = next_power_of_2(layer.inputs)
+            depth = next_power_of_2(max(8, layer.inputs))
             width = max(1 + layer.gated, KNOBS["tile"] // depth)
             normed = (None, 0.0) if norm is None else (norm.weight, norm.eps)
             grid, warps = (cdiv(weight_rows, width),), _warps(width * depth, KNOBS["per_thread"])

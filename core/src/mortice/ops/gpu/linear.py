@@ -31,19 +31,28 @@ def _weight_rows(OUTPUTS: tl.constexpr, GATED: tl.constexpr, WIDTH: tl.constexpr
 
 
 @triton.jit
+def _load_inputs(x: tl.tensor, INPUTS: tl.constexpr, DEPTH: tl.constexpr, weight: tl.tensor) -> tl.tensor:
+    """float32 [1, DEPTH], dealt to the threads as the weights are, or those would pass through shared memory."""
+    if x.dtype == weight.dtype:
+        k = tl.arange(0, DEPTH)[None, :]
+        row = tl.load(x + k, k < INPUTS, 0.0).to(tl.float32)
+    else:
+        k = tl.arange(0, DEPTH // 8)[:, None] * 8 + tl.arange(0, 4)[None, :]
+        halves = tl.join(tl.load(x + k, k < INPUTS, 0.0), tl.load(x + k + 4, k + 4 < INPUTS, 0.0))
+        row = tl.reshape(tl.permute(halves, (0, 2, 1)), [1, DEPTH])
+    return row
+
+
+@triton.jit
 def _finish(
     sums: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
-    bias: tl.tensor,
-    rows: tl.tensor,
     OUTPUTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     ADD: tl.constexpr,
 ) -> None:
-    if bias is not None:
-        sums += tl.load(bias + rows).to(tl.float32)[None, :]
     if GATED:
         gate, up = tl.split(tl.reshape(sums, [sums.shape[0], sums.shape[1] // 2, 2]))
         y = _activate(gate, ACTIVATION) * up
@@ -81,14 +90,17 @@ def one_row(
     """Each program holds `WIDTH` whole rows of the weight in registers before `x` is even ready."""
     rows, k = _weight_rows(OUTPUTS, GATED, WIDTH), tl.arange(0, DEPTH)[None, :]
     held = tl.load(weight + rows[:, None] * INPUTS + k, k < INPUTS, 0.0, eviction_policy="evict_first")
-    await_inputs(OVERLAP)
-    inputs = tl.load(x + k, k < INPUTS, 0.0).to(tl.float32)
-    scale = 1.0
+    offsets = 0.0 if bias is None else tl.load(bias + rows).to(tl.float32)
     if norm_weight is not None:
-        scale = tl.rsqrt(tl.sum(inputs * inputs) / INPUTS + eps)
-        inputs *= tl.load(norm_weight + k, k < INPUTS, 0.0)
-    sums = tl.sum(held.to(tl.float32) * inputs, axis=1) * scale
-    _finish(sums[None, :], out, 1, bias, rows, OUTPUTS, ACTIVATION, GATED, ADD)
+        gains = _load_inputs(norm_weight, INPUTS, DEPTH, weight)
+    await_inputs(OVERLAP)
+    inputs = _load_inputs(x, INPUTS, DEPTH, weight)
+    if norm_weight is None:
+        sums = tl.sum(held.to(tl.float32) * inputs, axis=1)
+    else:
+        sums = tl.sum(held.to(tl.float32) * (inputs * gains), axis=1)
+        sums *= tl.rsqrt(tl.sum(inputs * inputs) / INPUTS + eps)
+    _finish((sums + offsets)[None, :], out, 1, OUTPUTS, ACTIVATION, GATED, ADD)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -109,6 +121,7 @@ def few_rows(
     OVERLAP: tl.constexpr,
 ) -> None:
     rows, token = _weight_rows(OUTPUTS, GATED, WIDTH), tl.minimum(tl.arange(0, HEIGHT), count - 1)
+    offsets = 0.0 if bias is None else tl.load(bias + rows).to(tl.float32)[None, :]
     await_inputs(OVERLAP)
     sums = tl.zeros([HEIGHT, WIDTH], tl.float32)
     for start in range(0, INPUTS, DEPTH):
@@ -118,7 +131,7 @@ def few_rows(
         if INTERPRETED:  # the interpreter multiplies bfloat16 as integers
             a, b = a.to(tl.float32), b.to(tl.float32)
         sums = tl.dot(a, tl.trans(b), sums, input_precision="ieee")
-    _finish(sums, out, count, bias, rows, OUTPUTS, ACTIVATION, GATED, ADD)
+    _finish(sums + offsets, out, count, OUTPUTS, ACTIVATION, GATED, ADD)
 
 
 @triton.jit

@@ -3,13 +3,15 @@
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Discriminator, FailFast, Field, StrictInt, Tag, model_validator
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, StrictInt, Tag, model_validator
 
 from mortice.errors import RequestError
 from mortice.request import SamplingParams
 
 MAX_CHOICES = 1024
-TokenIds = Annotated[list[StrictInt], FailFast()]
+FAIL_FAST = Field(fail_fast=True)
+"""A long list of wrong items costs one error, not one each."""
+TokenIds = Annotated[list[StrictInt], FAIL_FAST]
 
 
 class _Strict(BaseModel):
@@ -58,7 +60,7 @@ class Generation(_Strict):
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = {}
     seed: int | None = None
-    stop: str | Annotated[list[str], FailFast()] = []
+    stop: str | Annotated[list[str], FAIL_FAST] = []
     # Beyond OpenAI's, under the names that other servers use.
     top_k: int | None = None
     min_p: float | None = None
@@ -93,8 +95,8 @@ class CompletionRequest(Generation):
     prompt: Annotated[
         Annotated[str, Tag("text")]
         | Annotated[TokenIds, Tag("ids")]
-        | Annotated[list[str], FailFast(), Tag("texts")]
-        | Annotated[list[TokenIds], FailFast(), Tag("lists")],
+        | Annotated[list[str], FAIL_FAST, Tag("texts")]
+        | Annotated[list[TokenIds], FAIL_FAST, Tag("lists")],
         Discriminator(_prompt_form),
     ]
     max_tokens: int | None = 16
@@ -121,7 +123,7 @@ class Message(_Strict):
     NO_EFFECT: ClassVar[dict[str, Any]] = {"tool_calls": [], "annotations": []}
 
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | Annotated[list[TextPart], FailFast()]
+    content: str | Annotated[list[TextPart], FAIL_FAST]
     name: str | None = None
 
     def for_template(self) -> dict[str, str]:
@@ -140,7 +142,7 @@ class ChatRequest(Generation):
         "modalities": ["text"],
     }
 
-    messages: Annotated[list[Message], FailFast()]
+    messages: Annotated[list[Message], FAIL_FAST]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0

@@ -1,0 +1,3 @@
+from mortice.cli import main
+
+main()

@@ -1,0 +1,130 @@
+import os
+import platform
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import ops_checks
+from mortice.ops import create_ops
+from mortice.ops.check import first_fault
+from mortice.ops.reference import TorchOps
+from mortice.plugin.trial import TOLERANCE, relative_error
+
+DTYPES = ["float32", "bfloat16", "float16"]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="not run: needs a GPU")
+
+
+def run(*arguments, **environment):
+    done = subprocess.run(
+        [sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_cpu_ops(dtype):
+    ops_checks.check_geometries("cpu", dtype)
+
+
+def test_cpu_conversions():
+    ops_checks.check_conversions()
+
+
+@pytest.mark.parametrize("name", ["torch", "cpu"])
+def test_sampling(name):
+    ops_checks.check_sampling(name, rows=300)
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(st.sampled_from(DTYPES), st.integers(1, 700), st.integers(8, 4000), st.integers(8, 100))
+def test_cpu_linear_of_any_shape(dtype, rows, inputs, outputs):
+    ops, generator = create_ops("cpu", dtype, "cpu"), torch.Generator().manual_seed(0)
+    x, weight = (torch.randn(n, inputs, generator=generator).to(ops.dtype) for n in (rows, outputs))
+    assert relative_error(ops.linear(x, ops.pack(weight)), x.double() @ weight.double().T) < TOLERANCE[dtype]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="not run: needs x86-64")
+@pytest.mark.parametrize(
+    ("processor", "features"),
+    [
+        ("x86-64", ""),
+        ("haswell", "+avx,+avx2,+fma,+f16c"),
+        ("skylake-avx512", "+avx,+f16c,+avx512f,+avx512bw"),
+    ],
+)
+def test_older_processors(processor, features):
+    from numba.core.codegen import get_host_cpu_features
+
+    if not set(filter(None, features.split(","))) <= set(get_host_cpu_features().split(",")):
+        pytest.skip(f"not run: this processor cannot run code for {processor}")
+    target = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}
+    run(ops_checks.__file__, "cpu", "bfloat16", "float16", **target)
+    dtype = "float16" if processor == "x86-64" else "bfloat16"
+    run("-m", "mortice", "conformance", "--plugin", "numba", "--case", f"*/{dtype}", **target)
+
+
+@pytest.mark.parametrize("broken", ["linear", "logits", "embed", "norm", "sample"])
+def test_the_check_catches_a_wrong_op(broken):
+    ops = TorchOps(torch.float32, "cpu")
+    right = getattr(ops, broken)
+    setattr(
+        ops,
+        broken,
+        lambda *arguments: right(*arguments) + 1 if broken == "sample" else right(*arguments) * 1.001,
+    )
+    caches = torch.zeros(2, 4, 32, 3, 64)
+    assert first_fault(ops, ops_checks.LLAMA, "float32", caches) is not None
+
+
+def test_gpu_ops_in_the_interpreter():
+    pytest.importorskip("triton")
+    run(ops_checks.__file__, "gpu", *DTYPES, TRITON_INTERPRET="1")
+
+
+@pytest.mark.parametrize("capability", [70, 75, 80, 86, 89, 90, 100, 120])
+def test_gpu_ops_compile_within_each_card_s_memory(capability):
+    pytest.importorskip("triton")
+    from mortice.ops.gpu import GpuOps
+    from mortice.ops.layers import Norm
+    from triton_targets import compile_for
+
+    compiled = set()
+
+    class Compiling(GpuOps):
+        def _run(self, kernel, grid, *arguments, **options):
+            compiled.add(compile_for(capability, kernel, *arguments, **options).name)
+
+    ops = Compiling(torch.bfloat16 if capability >= 80 else torch.float16, "cpu", capability)
+    norm, index = Norm(torch.ones(1024), 1e-5), torch.zeros(3, dtype=torch.int32)
+    for outputs in 1024, 4096, 16384:  # one for each tile width
+        layer = ops.pack(torch.zeros(outputs, 1024), torch.zeros(outputs), "silu", gated=True)
+        for rows in 1, 2, 17, 33, 70:  # and for each height
+            ops.linear(torch.zeros(rows, 1024), layer, norm)
+        ops.linear_add(torch.zeros(1, 1024, dtype=ops.dtype), ops.pack(layer.weight), torch.zeros(1, outputs))
+    ops.norm(torch.zeros(1, 1024), replace(norm, bias=norm.weight))
+    for dtype in ops.dtype, torch.float8_e4m3fn if capability >= 89 else ops.dtype:
+        cache, qkv = torch.zeros(4, 16, 8, 128, dtype=dtype), torch.zeros(3, 4096, dtype=ops.dtype)
+        ops.rope_and_cache(qkv, index, torch.zeros(4, 128), (norm, norm), index, cache, cache)
+    ops.sample(torch.zeros(2, 151936), torch.zeros(2, 5), False)
+    always = {"one_row", "activate", "normalise", "rope_and_cache", "summarise", "draw"}
+    assert compiled == always | ({"few_rows"} if capability >= 80 else set())
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["gpu", "torch"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_ops_on_a_gpu(name, dtype):
+    ops_checks.check_geometries(name, dtype, "cuda:0")
+    # Only here: Triton's interpreter loses the carry when it rounds to fp8.
+    ops_checks.check_geometries(name, dtype, "cuda:0", kv_dtype="float8_e4m3fn")
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["gpu", "torch"])
+def test_sampling_on_a_gpu(name):
+    ops_checks.check_sampling(name, "cuda:0", rows=100, size=50257)
