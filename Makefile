@@ -1,6 +1,7 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PORT ?= 8000
+WHEELS ?= dist
 BIN := .venv/bin
 PACKAGES := core conformance $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 
@@ -30,3 +31,9 @@ test: lint
 dist: install
 	rm -rf dist
 	for package in . $(PACKAGES); do MORTICE_RELEASE=1 $(BIN)/python -m build --wheel --no-isolation --outdir dist $$package || exit; done
+
+# On a machine with no network: WHEELS holds `make dist`'s wheels, and those that the machine lacks.
+gpu-check:
+	rm -rf .gpu-site
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --target .gpu-site $(WHEELS)/*.whl
+	PYTHONPATH=$(CURDIR)/.gpu-site $(PYTHON) tools/gpu_check.py $(PARTS)

@@ -1,4 +1,4 @@
-"""Tuned ops against the reference. Also a program, since Triton and numba read their target once a process."""
+"""Tuned ops against the reference. Also a program, as Triton and numba fix their target for a process."""
 
 import sys
 from dataclasses import replace

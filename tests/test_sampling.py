@@ -164,6 +164,6 @@ def test_an_overflow_fails_its_own_request_alone(tmp_path):
     with LLM(tmp_path, dtype="float16", kv_cache_tokens=128) as llm:
         params = replace(BASE, logit_bias={0: -100})
         before = llm.generate(PROMPT, params)[0].token_ids
-        with pytest.raises(EngineError, match="not finite in float16.*--dtype float32"):
+        with pytest.raises(EngineError, match=r"not finite in float16.*--dtype float32"):
             llm.generate([*PROMPT[:40], 0, *PROMPT[:40]], params)
         assert llm.generate(PROMPT, params)[0].token_ids == before

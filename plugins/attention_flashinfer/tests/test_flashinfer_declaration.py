@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from mortice.plugin import AttentionSpec, Device
+from mortice.plugin import AttentionSpec, Device, MorticeError
 from mortice_attention_flashinfer import CAPABILITIES
 from mortice_attention_flashinfer.choice import choose
 
@@ -67,5 +67,5 @@ def test_kernels_for_prefill_and_decode(capability, changes, options, kinds):
     ],
 )
 def test_an_option_that_cannot_be_met_says_why(capability, changes, options, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(MorticeError, match=message):
         choose(replace(SPEC, **changes), capability, options)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from mortice.plugin import AttentionSpec, Device, KernelLimits
+from mortice.plugin import AttentionSpec, Device, KernelLimits, MorticeError
 from mortice_attention_xformers import CAPABILITIES, mortice_attention_backends
 
 SPEC = AttentionSpec(
@@ -39,5 +39,5 @@ def test_refusals(capability, changes, reasons):
 def test_any_option_is_an_error():
     card = Device("cuda", "card", 0, 80)
     limits = KernelLimits(device=card, max_sequences=1, max_tokens=1, max_pages=1, options={"op": "flash"})
-    with pytest.raises(ValueError, match="xformers has no options, but was given op"):
+    with pytest.raises(MorticeError, match="xformers has no options, but was given op"):
         mortice_attention_backends()[0].create(SPEC, limits)

@@ -3,6 +3,7 @@
 The submodules `reference`, `trial`, `memory` and `simd` are public too, and do load them.
 """
 
+from mortice.errors import MorticeError
 from mortice.plugin.attention import (
     CONTRACT_VERSION,
     DTYPE_BYTES,
@@ -51,6 +52,7 @@ __all__ = [
     "Model",
     "ModelDescription",
     "ModelFamily",
+    "MorticeError",
     "PagedAttention",
     "Rope",
     "ScheduledRequest",

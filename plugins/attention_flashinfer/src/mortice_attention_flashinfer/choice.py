@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from mortice.plugin import AttentionSpec, DType, Feature, KVDType
+from mortice.plugin import AttentionSpec, DType, Feature, KVDType, MorticeError
 
 Kind = Literal["fa2", "fa3", "plain"]
 OPTIONS: dict[str, tuple[Kind, ...]] = {"prefill": ("fa2", "fa3"), "decode": ("fa2", "plain")}
@@ -37,9 +37,9 @@ def choose(
     for name, value in options.items():
         if name not in OPTIONS or value not in OPTIONS[name]:
             known = ", ".join(f"{option}={kind}" for option, kinds in OPTIONS.items() for kind in kinds)
-            raise ValueError(f"flashinfer has no option {name}={value}; it has {known}")
+            raise MorticeError(f"flashinfer has no option {name}={value}; it has {known}")
         if value in obstacles:
-            raise ValueError(f"flashinfer's option {name}={value} needs {obstacles[value]}")
+            raise MorticeError(f"flashinfer's option {name}={value} needs {obstacles[value]}")
         chosen[name] = value
 
     def variant(kind: Kind) -> Variant:

@@ -11,6 +11,7 @@ from mortice.plugin import (
     Feature,
     KernelLimits,
     Library,
+    MorticeError,
     Support,
     at_least,
     hookimpl,
@@ -41,7 +42,7 @@ CAPABILITIES = Capabilities(
 
 def _create(spec: AttentionSpec, limits: KernelLimits) -> AttentionKernel:
     if limits.options:
-        raise ValueError(f"xformers has no options, but was given {', '.join(limits.options)}")
+        raise MorticeError(f"xformers has no options, but was given {', '.join(limits.options)}")
     from mortice_attention_xformers.kernel import XformersKernel
 
     return XformersKernel(spec)

@@ -1,0 +1,3 @@
+from mortice_conformance.testing import conformance_tests
+
+test_conformance = conformance_tests("plain")
