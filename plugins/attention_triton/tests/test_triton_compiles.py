@@ -4,13 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
-from triton_targets import SHARED_BYTES, compile_for
 
 from mortice.plugin import AttentionSpec, Device, KernelLimits
 from mortice_attention_triton import CAPABILITIES
 from mortice_attention_triton.kernel import Launcher
 from mortice_attention_triton.program import attend
 from mortice_attention_triton.tiles import Card, decode_tile, prefill_tile
+from triton_targets import SHARED_BYTES, compile_for
 
 LIMITS = KernelLimits(device=Device("cpu", "CPU", 0), max_sequences=1, max_tokens=1, max_pages=1)
 HALF = AttentionSpec(

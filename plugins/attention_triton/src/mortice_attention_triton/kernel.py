@@ -54,7 +54,6 @@ class Launcher:
             keys=tile.keys,
             dims=tile.dims,
             merged=tile.merged,
-            prefetch=tile.prefetch,
             masks_every_block=tile.masks_every_block,
             overlapped=card.capability >= 90,
         )

@@ -36,7 +36,6 @@ class Variant:
     keys: int
     dims: int
     merged: int
-    prefetch: int
     masks_every_block: bool
     overlapped: bool
     """Launched with programmatic dependent launch, so it may start before the previous kernel ends."""
@@ -92,17 +91,7 @@ def attend(
         clear_from = (end_row - 1) // V.group + shift + 1 - V.window
 
     pages = _pages(table, start * V.keys + tl.arange(0, V.keys), end_key, V)
-    if V.overlapped:
-        if V.prefetch > 0 and ((stop - start) * V.keys <= V.prefetch) & (tl.program_id(0) < 256):
-            _prefetch(
-                k_cache,
-                v_cache,
-                table,
-                page_stride,
-                start * V.keys,
-                tl.minimum(stop * V.keys, end_key),
-                V,
-            )
+    if V.overlapped:  # from here on, the previous kernel's queries, keys and values are needed
         gdc_wait()
         gdc_launch_dependents()
 
@@ -200,31 +189,6 @@ def _tanh(x: tl.tensor, out: tl.tensor) -> tl.tensor:
     else:  # far cheaper, and off by 1e-7
         y = 1 - 2 / (1 + tl.exp2(tl.minimum(x * (2 * LOG2_E), 64.0)))
     return y
-
-
-@triton.jit
-def _prefetch(
-    k_cache: tl.tensor,
-    v_cache: tl.tensor,
-    table: tl.tensor,
-    page_stride: tl.constexpr,
-    start: tl.tensor,
-    stop: tl.tensor,
-    V: tl.constexpr,
-) -> None:
-    """Ask for keys and values to be brought into L2, where writes that are still to come will find them."""
-    line: tl.constexpr = min(V.dims, 1024 // k_cache.dtype.element_ty.primitive_bitwidth)
-    key = tl.minimum(start + tl.arange(0, V.prefetch), stop - 1)
-    dim = tl.minimum(tl.arange(0, V.dims // line) * line, V.head_dim - 1)
-    k_at, v_at = _addresses(k_cache, v_cache, _pages(table, key, stop, V), key, dim, page_stride, V)
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; prefetch.global.L2 [$2]; mov.u32 $0, 0;",
-        "=r,l,l",
-        [k_at, v_at],
-        tl.int32,
-        is_pure=False,
-        pack=1,
-    )
 
 
 @triton.jit

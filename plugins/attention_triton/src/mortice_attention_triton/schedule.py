@@ -16,8 +16,7 @@ from mortice_attention_triton.tiles import Tile
 Integers = NDArray[np.int32]
 
 FEWEST_BLOCKS_TO_SPLIT = 5
-"""Below this, merging the parts takes longer than splitting saves."""
-MERGE = 1.0
+"""Merging costs a few trips to L2, which a tile with fewer blocks does not win back."""
 
 
 class Jobs(NamedTuple):
@@ -71,7 +70,7 @@ def schedule(
     blocks = (end_key + (tile.keys - 1)) // tile.keys - first_key // tile.keys
     share = blocks * np.int64(slots) // blocks.sum()
     # One program merges all parts, so time goes as keys / parts + rows × parts, which is least here.
-    worthwhile = np.sqrt(blocks * (MERGE * tile.keys / tile.rows)).astype(np.int32)
+    worthwhile = np.sqrt(blocks * (tile.keys / tile.rows)).astype(np.int32)
     parts = np.minimum(np.minimum(share, worthwhile), blocks)
     parts[(parts == 0) | (blocks < FEWEST_BLOCKS_TO_SPLIT)] = 1
 

@@ -35,8 +35,6 @@ class Tile:
     """Programs that a multiprocessor should be given at once."""
     merged: int = 1
     """Parts of a split tile that are read at once when they are merged."""
-    prefetch: int = 0
-    """The most keys that a job asks L2 for while the previous kernel is still running."""
     masks_every_block: bool = True
     """A branch around the mask saves arithmetic. But it hides from Triton that one product feeds the
     other, and synchronous tensor cores then get the weights by way of shared memory."""
