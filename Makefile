@@ -5,7 +5,7 @@ WHEELS ?= dist
 BIN := .venv/bin
 PACKAGES := core conformance $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 
-.PHONY: install serve test lint dist gpu-check
+.PHONY: install serve test lint docs dist gpu-check
 
 install: .venv/installed
 
@@ -27,6 +27,9 @@ lint: install
 
 test: lint
 	$(BIN)/pytest
+
+docs: install
+	$(BIN)/python tools/generate_docs.py
 
 dist: install
 	rm -rf dist

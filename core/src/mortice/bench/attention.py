@@ -1,7 +1,8 @@
 """Times attention plugins on one kind of layer, against the device's measured limits."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -100,6 +101,15 @@ class Timing:
     seconds: float
     """Of `run`, for one layer."""
     graphed: bool
+
+    def rates(self, spec: AttentionSpec, limits: Limits) -> dict[str, Any]:
+        moved, operations = self.workload.moved_bytes(spec), self.workload.operations(spec)
+        return {
+            "microseconds": self.seconds * 1e6,
+            "gb_per_second": moved / self.seconds / 1e9,
+            "tflop_per_second": operations / self.seconds / 1e12,
+            "share_of_limit": limits.floor(moved, operations) / self.seconds,
+        }
 
 
 @dataclass(frozen=True)
@@ -223,6 +233,15 @@ def run(
                 yield Timing(backend.name, workload, seconds, is_graphed(workload, capabilities, device))
 
 
+def as_json(spec: AttentionSpec, limits: Limits, results: Iterable[Timing | Skipped]) -> dict[str, Any]:
+    rows = [
+        {"plugin": result.plugin, "work": result.workload and result.workload.name}
+        | (result.rates(spec, limits) if isinstance(result, Timing) else {"not_run": result.reason})
+        for result in results
+    ]
+    return {"spec": asdict(spec), "results": rows}
+
+
 def table(spec: AttentionSpec, device: Device, limits: Limits, results: Iterable[Timing | Skipped]) -> Table:
     """A section for each workload, fastest plugin first. What was skipped is in the caption."""
     timings: dict[Workload, list[Timing]] = {}
@@ -241,15 +260,11 @@ def table(spec: AttentionSpec, device: Device, limits: Limits, results: Iterable
     for heading in ("µs", "GB/s", "TFLOP/s", "of limit"):
         shown.add_column(heading, justify="right")
     for workload, rivals in timings.items():
-        moved, operations = workload.moved_bytes(spec), workload.operations(spec)
         for place, timing in enumerate(sorted(rivals, key=lambda timing: timing.seconds)):
             shown.add_row(
                 "" if place else workload.name,
                 timing.plugin + (" (graph)" if timing.graphed else ""),
-                f"{timing.seconds * 1e6:,.1f}",
-                f"{moved / timing.seconds / 1e9:,.1f}",
-                f"{operations / timing.seconds / 1e12:.3g}",
-                f"{limits.floor(moved, operations) / timing.seconds:.0%}",
+                *map(format, timing.rates(spec, limits).values(), (",.1f", ",.1f", ".3g", ".0%")),
             )
         shown.add_section()
     return shown

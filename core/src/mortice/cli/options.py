@@ -11,10 +11,10 @@ from mortice.settings import Settings, flag
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def _choices(annotation: Any) -> list[str]:
+def choices_of(annotation: Any) -> list[str]:
     if get_origin(annotation) is Literal:
         return list(get_args(annotation))
-    return [choice for part in get_args(annotation) for choice in _choices(part)]
+    return [choice for part in get_args(annotation) for choice in choices_of(part)]
 
 
 def default_of(name: str) -> str:
@@ -37,7 +37,7 @@ def settings_options(command: F) -> F:
         if field.annotation is bool:
             command = click.option(f"{flag(name)}/--no-{flag(name)[2:]}", name, help=text)(command)
         else:
-            metavar = "|".join(_choices(field.annotation)) or "VALUE"
+            metavar = "|".join(choices_of(field.annotation)) or "VALUE"
             command = click.option(flag(name), name, metavar=metavar, help=text)(command)
     return click.argument("model", required=False)(command)
 

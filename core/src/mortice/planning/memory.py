@@ -104,10 +104,8 @@ class Context:
                 f"--kv-cache-tokens {self.asked_cache} does not fit: memory holds {room} tokens."
             )
         if self.asked_length and self.asked_length > cache:
-            more = (
-                "--kv-cache-tokens" if self.asked_cache else "--memory-fraction, or use --kv-cache-dtype fp8"
-            )
+            remedy = "--kv-cache-tokens" if self.asked_cache else "--memory-fraction"
             raise MorticeError(
-                f"--max-model-len {wanted} exceeds the cache of {cache} tokens: lower it, or raise {more}."
+                f"--max-model-len {wanted} exceeds the cache of {cache} tokens: lower it, or raise {remedy}."
             )
         return min(wanted, cache), cache

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-decorators
 """Linear layers for a few rows, which wait on memory, fused with what comes before and after them."""
 
 import triton
@@ -21,7 +22,7 @@ def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _weight_rows(OUTPUTS: tl.constexpr, GATED: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """This program's rows of the weight: if gated, a gate's and its up's in turn. Past the end they repeat."""
+    """This program's rows of the weight: if gated, a gate's and its up's in turn. The last one repeats."""
     number = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
     if GATED:
         rows = tl.minimum(number // 2, OUTPUTS - 1) + number % 2 * OUTPUTS
@@ -32,7 +33,7 @@ def _weight_rows(OUTPUTS: tl.constexpr, GATED: tl.constexpr, WIDTH: tl.constexpr
 
 @triton.jit
 def _load_inputs(x: tl.tensor, INPUTS: tl.constexpr, DEPTH: tl.constexpr, weight: tl.tensor) -> tl.tensor:
-    """float32 [1, DEPTH], dealt to the threads as the weights are, or those would pass through shared memory."""
+    """float32 [1, DEPTH], dealt to threads as the weights are, or those would go through shared memory."""
     if x.dtype == weight.dtype:
         k = tl.arange(0, DEPTH)[None, :]
         row = tl.load(x + k, k < INPUTS, 0.0).to(tl.float32)

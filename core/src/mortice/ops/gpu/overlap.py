@@ -1,3 +1,4 @@
+# mypy: allow-untyped-decorators
 """Programmatic dependent launch: from sm90 on, a kernel starts while those before it still run.
 
 It fetches its weights meanwhile, so the memory bus stays busy across the kernel boundaries of a step.

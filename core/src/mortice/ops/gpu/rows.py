@@ -1,3 +1,4 @@
+# mypy: allow-untyped-decorators
 """Kernels that work along one row at a time: norms, rotary positions and the cache write."""
 
 import triton

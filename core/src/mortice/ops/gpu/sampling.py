@@ -1,3 +1,4 @@
+# mypy: allow-untyped-decorators
 """Sampling with no sort and no synchronisation: top-k and top-p find their least weight by bisection."""
 
 import triton
@@ -56,7 +57,7 @@ def _highest_floor(
     BLOCK: tl.constexpr,
     COUNT: tl.constexpr,
 ) -> tl.tensor:
-    """The highest floor from `low` up that leaves `needed` of the weights' number or sum, and the sum that it leaves."""
+    """The highest floor from `low` up that leaves `needed` of the weights' number or sum, and their sum."""
     high = tl.full([], 1.0, tl.float32)
     while low < high:
         # Positive floats are in the order of their bits.
