@@ -25,8 +25,9 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Two workers share the cores, so their idle threads must not spin.
 test: lint
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --quiet
 
 docs: install
 	$(BIN)/python tools/generate_docs.py

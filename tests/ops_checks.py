@@ -31,9 +31,13 @@ ODD = replace(
     head_dim=20,
     activation="gelu_tanh",
     biases=("qkv", "attention_out", "mlp"),
-    names=WeightNames(query_norm="q", key_norm="k"),
+    names=WeightNames(query_norm="q", key_norm="k", mlp_out_norm="out"),
 )
-MODELS = [LLAMA, ODD, replace(ODD, norm="layer", rope=None, names=WeightNames(gate=None))]
+MODELS = [
+    LLAMA,
+    ODD,
+    replace(ODD, norm="layer", rope=None, names=WeightNames(gate=None, embedding_norm="in")),
+]
 
 
 def check_geometries(name, dtype, device="cpu", kv_dtype=None):

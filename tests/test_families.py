@@ -16,7 +16,7 @@ def worst_error(folder, model, **settings):
     with LLM(folder, max_batch_tokens=64, kv_cache_tokens=2048, max_sequences=8, **settings) as llm:
         # A fall-back would pass too, and prove nothing of the path asked for.
         assert not [note for note in llm.plan.notes if "Running without" in note]
-        assert llm.plan.cuda_graphs == (settings.get("cuda_graphs", False))
+        assert llm.plan.graphs == settings.get("graphs", llm.plan.plugins == ["numba"])
         completions = llm.generate(PROMPTS, SCORED) + llm.generate(PROMPTS[2], SCORED)
     return max(tiny.logprob_errors(model, completion).max() for completion in completions)
 
@@ -48,26 +48,26 @@ def test_triton_in_its_interpreter(tmp_path, monkeypatch):
 
 @needs_gpu
 @pytest.mark.parametrize("family", tiny.CONFIGS)
-@pytest.mark.parametrize("cuda_graphs", [True, False])
-def test_float32_on_a_gpu(tmp_path, family, cuda_graphs):
+@pytest.mark.parametrize("graphs", [True, False])
+def test_float32_on_a_gpu(tmp_path, family, graphs):
     model = tiny.make(tmp_path, family)
-    assert worst_error(tmp_path, model, attention_plugin="triton", cuda_graphs=cuda_graphs) < 1e-4
+    assert worst_error(tmp_path, model, attention_plugin="triton", graphs=graphs) < 1e-4
 
 
 @needs_gpu
 @pytest.mark.parametrize(
     ("family", "dtype", "settings", "allowed"),
     [
-        ("llama", "bfloat16", {"attention_plugin": "triton", "cuda_graphs": True}, 0.08),
-        ("bloom", "float16", {"attention_plugin": "triton", "cuda_graphs": True}, 0.01),
+        ("llama", "bfloat16", {"attention_plugin": "triton", "graphs": True}, 0.08),
+        ("bloom", "float16", {"attention_plugin": "triton", "graphs": True}, 0.01),
         (
             "llama",
             "bfloat16",
-            {"attention_plugin": "triton", "cuda_graphs": True, "kv_cache_dtype": "fp8"},
+            {"attention_plugin": "triton", "graphs": True, "kv_cache_dtype": "fp8"},
             0.4,
         ),
-        ("qwen2", "bfloat16", {"attention_plugin": "flashinfer", "cuda_graphs": True}, 0.08),
-        ("qwen2", "bfloat16", {"attention_plugin": "flashinfer", "cuda_graphs": False}, 0.08),
+        ("qwen2", "bfloat16", {"attention_plugin": "flashinfer", "graphs": True}, 0.08),
+        ("qwen2", "bfloat16", {"attention_plugin": "flashinfer", "graphs": False}, 0.08),
         ("mistral", "float32", {"attention_plugin": "xformers"}, 1e-4),
         ("gemma2", "float32", {"attention_plugin": "sdpa", "tuned_ops": False}, 1e-4),
         ("qwen3", "float16", {"attention_plugin": "sdpa"}, 0.01),

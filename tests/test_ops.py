@@ -78,7 +78,10 @@ def test_the_check_catches_a_wrong_op(broken):
         lambda *arguments: right(*arguments) + 1 if broken == "sample" else right(*arguments) * 1.001,
     )
     caches = torch.zeros(2, 4, 32, 3, 64)
-    assert first_fault(ops, ops_checks.LLAMA, "float32", caches) is not None
+    assert (
+        first_fault(ops, replace(ops_checks.LLAMA, names=ops_checks.MODELS[2].names), "float32", caches)
+        is not None
+    )
 
 
 def test_gpu_ops_in_the_interpreter():

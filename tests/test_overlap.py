@@ -39,7 +39,7 @@ class Replays:
     def size_for(self, sequences):
         return 8 if sequences <= 8 else None
 
-    def replay(self, size):
+    def forward(self, batch):
         self.count += 1
         self.runner.attention.plan(self.captured)
         return self.runner._forward(self.captured)
@@ -52,7 +52,7 @@ def run(folder, overlap, graphs):
     plan = make_plan(
         facts,
         local_device("cpu"),
-        Settings.load(model="any", kv_cache_tokens=384, max_batch_tokens=50),
+        Settings.load(model="any", graphs=False, kv_cache_tokens=384, max_batch_tokens=50),
         registry,
     )
     start, announce = Start(plan, None, {}, "fcfs", True), lambda stage: None

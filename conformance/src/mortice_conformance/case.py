@@ -69,7 +69,7 @@ class Twist(Enum):
     MEASURED_WORKSPACE = auto()
 
 
-GPU_TWISTS = frozenset({Twist.GRAPHS, Twist.BUSY_DEVICE, Twist.MEASURED_WORKSPACE})
+GPU_TWISTS = frozenset({Twist.BUSY_DEVICE, Twist.MEASURED_WORKSPACE})
 
 
 @dataclass(frozen=True)

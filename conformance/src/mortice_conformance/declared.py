@@ -34,8 +34,8 @@ def fit(case: Case, capabilities: Capabilities, device: Device) -> tuple[Case, l
     fitted, reasons = min(
         ((one, capabilities.refusals(one.spec, device)) for one in candidates), key=lambda pair: len(pair[1])
     )
-    if case.twist is Twist.GRAPHS and not capabilities.cuda_graphs:
-        reasons.append("CUDA graphs (not offered)")
+    if case.twist is Twist.GRAPHS and not capabilities.has_graphs_on(device):
+        reasons.append("graphs (not offered)")
     if case.twist in GPU_TWISTS and device.type != "cuda":
         reasons.append("a case for GPUs only")
     return fitted, reasons

@@ -90,10 +90,17 @@ class Examination:
             else:
                 stage.run(kernel)
                 if batch.graphed:  # That was the warm-up, in which a library may load its code.
-                    replays[sequences] = gpu.capture(partial(stage.run, kernel))
+                    replays[sequences] = self._capture(partial(stage.run, kernel))
                     stage.poison_outputs()
                     replays[sequences]()
             yield stage
+
+    def _capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        if self._limits.device.type == "cpu" and self._backend.capabilities.cpu_graphs:
+            from mortice.plugin.simd.tape import Recorder
+
+            return Recorder().record(work)[1]
+        return gpu.capture(work)
 
     def _all_at_once(self, kernel: AttentionKernel) -> Iterator[Stage]:
         """Plan and queue every step while the device has yet to start on the first."""

@@ -74,8 +74,8 @@ class Settings(BaseSettings):
     """Options for attention plugins, as `PLUGIN.KEY=VALUE,...`."""
     tuned_ops: bool = True
     """Use the numba or Triton ops. Without them, torch's serve."""
-    cuda_graphs: bool = True
-    """Replay decode steps from CUDA graphs."""
+    graphs: bool = True
+    """Replay decode steps from CUDA graphs or, on a CPU, from recorded launches."""
     hang_timeout: Annotated[float, Field(gt=0)] = 20
     """Seconds without progress after which the engine is taken to hang. Compiling is progress."""
 
@@ -98,6 +98,8 @@ class Settings(BaseSettings):
     """The address to listen on."""
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
     """The port to listen on. 0 takes any free one."""
+    stream_interval: Annotated[float, Field(ge=0, le=1000)] = 25
+    """Milliseconds for which tokens are gathered before they are sent. First and last ones never wait."""
     served_model_name: str | None = None
     """The model's name in the API. Unset: MODEL as given."""
     api_key: SecretStr | None = None

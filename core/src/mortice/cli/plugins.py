@@ -21,6 +21,10 @@ def _columns(support: Support) -> dict[str, str]:
     }
 
 
+def _has_graphs(capabilities: Capabilities) -> bool:
+    return capabilities.cuda_graphs or capabilities.cpu_graphs
+
+
 def support_table(capabilities: Capabilities) -> str:
     """A declaration in Markdown, for a plugin's README."""
     rows = [_columns(support) for support in capabilities.supports]
@@ -31,7 +35,7 @@ def support_table(capabilities: Capabilities) -> str:
     ]
     needs = ", ".join(f"`{needed}`" for needed in capabilities.requires) or "nothing more"
     table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
-    return f"{table}\nNeeds {needs}. CUDA graphs: {'yes' if capabilities.cuda_graphs else 'no'}."
+    return f"{table}\nNeeds {needs}. Graphs: {'yes' if _has_graphs(capabilities) else 'no'}."
 
 
 def _listing(registry: Registry) -> dict[str, Any]:
@@ -40,7 +44,7 @@ def _listing(registry: Registry) -> dict[str, Any]:
             name: {
                 "package": registry.attention.packages[name],
                 "lacks": backend.capabilities.lacks(),
-                "cuda_graphs": backend.capabilities.cuda_graphs,
+                "graphs": _has_graphs(backend.capabilities),
                 "supports": [_columns(support) for support in backend.capabilities.supports],
             }
             for name, backend in registry.attention.items()

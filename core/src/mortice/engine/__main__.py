@@ -43,7 +43,7 @@ def _run(channel: Channel, device_name: str) -> None:
         gc.freeze()  # a full collection of start-up's objects would stall a step
         gc.enable()
         channel.send(ready)
-        engine.serve(channel)
+        engine.serve(channel, start.stream_interval)
 
 
 def _last_words(error: BaseException) -> Failed:

@@ -20,10 +20,9 @@ ALIGNMENT = 16
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """A step on the device. For a CUDA graph it is padded with one-token sequences on the null page."""
+    """A step on the device. For a graph it may be padded with one-token sequences on the null page."""
 
-    sources: Tensor
-    """[tokens]: where in `BatchBuilder.token_store` each token is."""
+    tokens: Tensor
     positions: Tensor
     slots: Tensor
     last_rows: Tensor | None
@@ -59,7 +58,7 @@ class BatchBuilder:
         sizes = {
             "sampled": sequences,  # written on the device, and so not uploaded
             "tokens": tokens,
-            "sources": tokens,
+            "sources": tokens,  # where in the buffer each token is: just above, or among the sampled
             "positions": tokens,
             "slots": tokens,
             "offsets": sequences + 1,
@@ -81,6 +80,7 @@ class BatchBuilder:
             else [torch.zeros(total, dtype=torch.int32).pin_memory() for _ in "ab"]
         )
         self._staging = cycle([(tensor, tensor.numpy()) for tensor in staging])
+        self._inputs = torch.zeros(tokens, dtype=torch.int32, device=device)
         self._graph_table = torch.zeros(self._tables.shape, dtype=torch.int32, device=device)
 
     def build(self, step: list[Chunk], graph_size: int | None = None) -> Batch:
@@ -137,8 +137,10 @@ class BatchBuilder:
         if graph_size:
             self._graph_table[:sequences, :width] = device_table
             device_table = self._graph_table[:sequences]
+        inputs = self._inputs[: total + padding]
+        torch.index_select(self.token_store, 0, on_device("sources", total + padding), out=inputs)
         return Batch(
-            sources=on_device("sources", total + padding),
+            tokens=inputs,
             positions=on_device("positions", total + padding),
             slots=on_device("slots", total + padding),
             last_rows=None if total == count else on_device("last_rows", count),

@@ -1,30 +1,35 @@
-"""CUDA graphs of the model's forward pass, for steps in which every sequence has one token."""
+"""Recordings of the model's forward pass, for steps in which every sequence has one token."""
 
 from bisect import bisect_left
 from collections.abc import Callable
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from mortice.engine.batch import Batch
 
-
-def graph_sizes(max_sequences: int) -> list[int]:
-    sizes = [1, 2, 4, 8, 16, 24, 32, 48, 64, *range(96, 512 + 1, 32)]
-    return sorted({min(size, max_sequences) for size in sizes})
+Forward = Callable[[Batch], Tensor]
+CUDA_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, *range(96, 512 + 1, 32))
 
 
-class DecodeGraphs:
-    def __init__(
-        self, sizes: list[int], prepare: Callable[[int], Batch], forward: Callable[[Batch], Tensor]
-    ) -> None:
+class Graphs(Protocol):
+    def size_for(self, sequences: int) -> int | None:
+        """The number of sequences to pad a step to, or `None` if it has no graph."""
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The hidden states of a step that has been built at such a size, and planned."""
+
+
+class CudaGraphs:
+    def __init__(self, max_sequences: int, prepare: Callable[[int], Batch], forward: Forward) -> None:
         """`prepare` builds and plans a step of that many padding sequences."""
-        self._sizes = sizes
+        self._sizes = sorted({min(size, max_sequences) for size in CUDA_SIZES})
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
-            for size in reversed(sizes):  # the largest first, so that the others reuse its memory
+            for size in reversed(self._sizes):  # the largest first, so that the others reuse its memory
                 batch, graph = prepare(size), torch.cuda.CUDAGraph()
                 forward(batch)  # compiles, which a capture cannot
                 stream.synchronize()
@@ -39,7 +44,30 @@ class DecodeGraphs:
         index = bisect_left(self._sizes, sequences)
         return self._sizes[index] if index < len(self._sizes) else None
 
-    def replay(self, size: int) -> Tensor:
-        graph, hidden = self._graphs[size]
+    def forward(self, batch: Batch) -> Tensor:
+        graph, hidden = self._graphs[len(batch.tokens)]
         graph.replay()
         return hidden
+
+
+class CpuGraphs:
+    """Padding costs a CPU arithmetic and recording costs little, so each size is recorded as it comes."""
+
+    MAX_SEQUENCES = 64
+    """Beyond this, a step's Python is lost in its arithmetic."""
+
+    def __init__(self, forward: Forward) -> None:
+        from mortice.plugin.simd.tape import Recorder
+
+        self._forward, self._recorder = forward, Recorder()
+        self._graphs: dict[int, tuple[Tensor, Callable[[], None]]] = {}
+
+    def size_for(self, sequences: int) -> int | None:
+        return sequences if sequences <= self.MAX_SEQUENCES else None
+
+    def forward(self, batch: Batch) -> Tensor:
+        if (size := len(batch.tokens)) in self._graphs:
+            self._graphs[size][1]()
+        else:
+            self._graphs[size] = self._recorder.record(lambda: self._forward(batch))
+        return self._graphs[size][0]

@@ -1,5 +1,6 @@
 """The step loop. On a GPU the host prepares one step while the device runs the last."""
 
+import time
 from dataclasses import replace
 
 from mortice.engine.channel import Channel
@@ -13,7 +14,10 @@ class Engine:
         self.scheduler, self.runner, self.overlap = scheduler, runner, overlap
         self._in_flight: Launched | None = None
 
-    def serve(self, channel: Channel) -> None:
+    def serve(self, channel: Channel, interval: float) -> None:
+        """Waking the front and its clients takes cores from the model, so tokens are gathered for a time."""
+        gathered: list[Progress] = []
+        due = 0.0
         while True:
             while self.scheduler.idle or channel.has_message():
                 work = channel.receive(Work)
@@ -21,8 +25,11 @@ class Engine:
                     self.scheduler.add(request)
                 for request_id in work.abort:
                     self.scheduler.abort(request_id)
+            gathered += (progress := self.step())
             # Sent even when empty, which tells the front that a long prompt is moving.
-            channel.send(Results(self.step(), self.scheduler.preemptions))
+            if (now := time.monotonic()) >= due or any(one.first or one.finish for one in progress):
+                channel.send(Results(gathered, self.scheduler.preemptions))
+                gathered, due = [], now + interval
 
     def run(self, requests: list[Request]) -> list[Progress]:
         """Run requests to their end, with no front."""

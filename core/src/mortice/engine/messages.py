@@ -48,6 +48,8 @@ class Progress(Struct, array_like=True, gc=False):
     id: int
     token: int | None = None
     finish: Literal[FinishReason, "not finite"] | None = None
+    first: bool = False
+    """This engine's first token for the request."""
     cached_tokens: int = 0
     logprobs: Logprobs | None = None
     prompt_logprobs: list[Logprobs] | None = None
@@ -59,6 +61,8 @@ class Start(Struct, tag=True):
     plugin_options: dict[str, dict[str, str]]
     scheduler: str
     prefix_cache: bool
+    stream_interval: float = 0.0
+    """Seconds."""
 
 
 class Load(Struct, tag=True):

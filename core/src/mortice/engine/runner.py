@@ -7,11 +7,11 @@ from torch import Tensor
 
 from mortice.engine.batch import Batch, BatchBuilder
 from mortice.engine.cache import CachedAttention
-from mortice.engine.graphs import DecodeGraphs
+from mortice.engine.graphs import CpuGraphs, CudaGraphs, Graphs
 from mortice.engine.sampler import Sampler, Scores, download, upload
 from mortice.engine.sequence import Chunk
 from mortice.planning.memory import LOGIT_ROWS
-from mortice.plugin import Model
+from mortice.plugin import Device, Model
 
 
 @dataclass
@@ -36,11 +36,14 @@ class Runner:
         self, model: Model, attention: CachedAttention, builder: BatchBuilder, sampler: Sampler
     ) -> None:
         self.attention = attention
-        self.graphs: DecodeGraphs | None = None
+        self.graphs: Graphs | None = None
         self._model, self._builder, self._sampler = model, builder, sampler
 
-    def capture(self, sizes: list[int]) -> None:
-        self.graphs = DecodeGraphs(sizes, lambda size: self._prepare([], size), self._forward)
+    def capture(self, device: Device, max_sequences: int) -> None:
+        if device.type == "cpu":
+            self.graphs = CpuGraphs(self._forward)
+        else:
+            self.graphs = CudaGraphs(max_sequences, lambda size: self._prepare([], size), self._forward)
 
     def _prepare(self, step: list[Chunk], graph_size: int | None) -> Batch:
         batch = self._builder.build(step, graph_size)
@@ -48,10 +51,8 @@ class Runner:
         return batch
 
     def _forward(self, batch: Batch, every_row: bool = False) -> Tensor:
-        tokens = self._builder.token_store.index_select(0, batch.sources)
-        return self._model.forward(
-            tokens, batch.positions, self.attention, None if every_row else batch.last_rows
-        )
+        rows = None if every_row else batch.last_rows
+        return self._model.forward(batch.tokens, batch.positions, self.attention, rows)
 
     def launch(self, step: list[Chunk]) -> Launched:
         scoring, wanted, decoding = [], {}, True
@@ -68,7 +69,7 @@ class Runner:
         size = self.graphs.size_for(len(step)) if self.graphs and decoding else None
         batch = self._prepare(step, size)
         hidden = (
-            self.graphs.replay(size)[: len(step)]
+            self.graphs.forward(batch)[: len(step)]
             if self.graphs and size
             else self._forward(batch, bool(scoring))
         )

@@ -139,6 +139,7 @@ class Scheduler:
             if self._prefix_cache and start + size >= (sequence.published + 1) * self._page_size:
                 self._publish(sequence, (start + size) // self._page_size)
             if samples:
+                progress.first = len(sequence.tokens) == len(request.prompt) + len(request.output)
                 sequence.tokens.append(token)
                 progress.token = token
             if samples and token in request.stop_token_ids:

@@ -9,7 +9,6 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 
 from mortice.engine.batch import BatchBuilder
 from mortice.engine.cache import CachedAttention, ProvedKernel
-from mortice.engine.graphs import graph_sizes
 from mortice.engine.loop import Engine
 from mortice.engine.messages import Ready, Request, Stage, Start
 from mortice.engine.probe import Announce, kernel_limits
@@ -20,7 +19,7 @@ from mortice.errors import ProbeFailure
 from mortice.models.decoder import Decoder, LayerReader
 from mortice.models.weights import RandomWeights, SafetensorsWeights
 from mortice.ops.reference import TorchOps
-from mortice.planning.plan import CUDA_GRAPHS, Plan
+from mortice.planning.plan import GRAPHS, Plan
 from mortice.plugin import ModelFamily, SchedulerPolicy
 from mortice.registry import Registry
 from mortice.watchdog import COMPILE_SECONDS
@@ -51,9 +50,9 @@ def build_engine(
     runner.attention.allocate(pages)
     eager = trial.short_run(pages, length)
 
-    if plan.cuda_graphs:
-        announce(Stage("the capture", [CUDA_GRAPHS], COMPILE_SECONDS))
-        runner.capture(graph_sizes(plan.context.max_sequences))
+    if plan.graphs:
+        announce(Stage("the capture", [GRAPHS], COMPILE_SECONDS))
+        runner.capture(plan.device, plan.context.max_sequences)
         gap = max(abs(a - b) for a, b in zip(eager, trial.short_run(pages, length), strict=True))
         if gap > GRAPH_TOLERANCE:
             raise ProbeFailure(f"a replay's log-probabilities differ from the eager step's by {gap:.2g}")
@@ -128,7 +127,7 @@ class _Trials:
     def short_run(self, pages: int, max_length: int) -> list[float]:
         """Log-probabilities over a few steps. The tokens are forced, so that two runs can be compared."""
         requests = []
-        for number, (length, steps) in enumerate([(35, 4), (14, 3), (3, 2)]):
+        for number, (length, steps) in enumerate([(35, 6), (14, 4), (3, 2)]):
             prompt = self._prompt(number, max(1, min(length, max_length - steps)))
             requests.append(
                 Request(
@@ -169,4 +168,4 @@ class _Trials:
         self._runner.attention.allocate(0)
         torch.cuda.empty_cache()
         held = plan.memory.free - torch.cuda.mem_get_info()[0]
-        return max(0, held - plan.memory.weights) + transient + GRAPH_RESERVE * plan.cuda_graphs
+        return max(0, held - plan.memory.weights) + transient + GRAPH_RESERVE * plan.graphs

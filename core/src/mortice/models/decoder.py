@@ -35,9 +35,7 @@ class Decoder:
         self, tokens: Tensor, positions: Tensor, attention: PagedAttention, rows: Tensor | None
     ) -> Tensor:
         ops = self._ops
-        residual = ops.embed(tokens, self._embedding)  # float32 [tokens, hidden]
-        if self._model.embedding_scale != 1:
-            residual *= self._model.embedding_scale
+        residual = ops.embed(tokens, self._embedding, self._model.embedding_scale)  # float32 [tokens, hidden]
         if self._embedding_norm is not None:
             residual = ops.norm(residual, self._embedding_norm)
         for index, block in enumerate(self._blocks):
@@ -54,7 +52,7 @@ class Decoder:
         if norm is None:
             self._ops.linear_add(x, layer, residual)
         else:
-            residual += self._ops.norm(self._ops.linear(x, layer), norm)
+            self._ops.norm_add(self._ops.linear(x, layer), norm, residual)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits, cap = self._ops.logits(hidden, self._head, self._final_norm), self._model.logit_soft_cap

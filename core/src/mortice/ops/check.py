@@ -56,7 +56,12 @@ class _Check:
         ops, exact, model = self.ops, self.exact, self.model
         residual = self.draw(rows, model.hidden_size) + 0.25
         tuned_norm, norm = self.norms(model.hidden_size, bias=model.norm == "layer")
-        yield "norm", ops.norm(self.there(residual), tuned_norm), exact.norm(residual, norm)
+        if model.names.embedding_norm:
+            yield "norm", ops.norm(self.there(residual), tuned_norm), exact.norm(residual, norm)
+        if model.names.attention_out_norm or model.names.mlp_out_norm:
+            x = self.draw(rows, model.hidden_size)
+            ops.norm_add(self.there(x, ops.dtype), tuned_norm, got := self.there(residual))
+            yield "added norm", got, residual + exact.norm(x, norm)
 
         gated = model.names.gate is not None
         for name, activation, factor, part in (
@@ -70,7 +75,7 @@ class _Check:
 
         weight = self.draw(OUTPUTS, model.hidden_size, scale=model.hidden_size**-0.5)
         head, tokens = ops.pack(weight), torch.randint(OUTPUTS, (rows,), generator=self.generator).int()
-        yield "embedding", ops.embed(self.there(tokens), head), weight[tokens]
+        yield "embedding", ops.embed(self.there(tokens), head, 3.0), weight[tokens] * 3
         got = ops.logits(self.there(residual), head, tuned_norm)
         yield "output head", got, exact.logits(residual, exact.pack(weight), norm)
 

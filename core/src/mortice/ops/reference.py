@@ -16,6 +16,12 @@ NOT_FINITE = -1
 FP8_MAX = 448.0
 
 
+def _normalise(x: Tensor, norm: Norm) -> Tensor:
+    if norm.bias is None:
+        return F.rms_norm(x.float(), norm.weight.shape, norm.weight, norm.eps)
+    return F.layer_norm(x.float(), norm.weight.shape, norm.weight, norm.bias, norm.eps)
+
+
 class TorchOps:
     """Tuned ops subclass this and replace what they do better. Tensors are contiguous, unless caches."""
 
@@ -35,15 +41,18 @@ class TorchOps:
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
         return Linear(weight, bias, weight.shape[1], weight.shape[0] // (1 + gated), activation, gated)
 
-    def embed(self, tokens: Tensor, table: Linear) -> Tensor:
+    def embed(self, tokens: Tensor, table: Linear, scale: float = 1.0) -> Tensor:
         """Rows of a packed weight, as float32. So an output head serves as its tied embedding."""
-        return F.embedding(tokens, table.weight).float()
+        rows = F.embedding(tokens, table.weight).float()
+        return rows if scale == 1 else rows.mul_(scale)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        """Normalise the last axis, giving float32."""
-        if norm.bias is None:
-            return F.rms_norm(x.float(), norm.weight.shape, norm.weight, norm.eps)
-        return F.layer_norm(x.float(), norm.weight.shape, norm.weight, norm.bias, norm.eps)
+        """Normalise each row, giving float32."""
+        return _normalise(x, norm)
+
+    def norm_add(self, x: Tensor, norm: Norm, residual: Tensor) -> None:
+        """Add a normalised activation to the residual stream."""
+        residual += self.norm(x, norm)
 
     def linear(self, x: Tensor, layer: Linear, norm: Norm | None = None) -> Tensor:
         """`layer(norm(x))` of the residual stream or, with no norm, `layer(x)` of an activation."""
@@ -83,7 +92,7 @@ class TorchOps:
         qk = heads[:, :-kv_heads].float()
         if head_norms is not None:
             q, k = qk[:, :-kv_heads], qk[:, -kv_heads:]
-            qk = torch.cat([self.norm(q, head_norms[0]), self.norm(k, head_norms[1])], dim=1)
+            qk = torch.cat([_normalise(q, head_norms[0]), _normalise(k, head_norms[1])], dim=1)
         if rope is not None:
             cos, sin = rope[positions, None].chunk(2, dim=-1)
             first, second = qk.chunk(2, dim=-1)

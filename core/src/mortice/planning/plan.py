@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from mortice.settings import Settings
 
 # Besides attention plugins, these can fail when they are tried, and be done without.
-TUNED_OPS, CUDA_GRAPHS = "tuned ops", "CUDA graphs"
+TUNED_OPS, GRAPHS = "tuned ops", "graphs"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +30,7 @@ class Plan:
     dtype: DType
     attention: list[AttentionChoice]
     ops: str
-    cuda_graphs: bool
+    graphs: bool
     max_batch_tokens: int
     memory: Memory
     context: Context
@@ -129,9 +129,7 @@ def _plan_in(
         spec.page_size,
     )
 
-    notes = [
-        f"Running without {part}: {failures[part]}." for part in (TUNED_OPS, CUDA_GRAPHS) if part in failures
-    ]
+    notes = [f"Running without {part}: {failures[part]}." for part in (TUNED_OPS, GRAPHS) if part in failures]
     length = cache = 0
     try:
         length, cache = context.fit(fit)
@@ -151,7 +149,9 @@ def _plan_in(
         ops = "cpu" if device.type == "cpu" else "gpu"
         if ops == "gpu" and device.present and (lack := Library("triton", ">=3.6").lack()):
             ops, notes = "torch", [*notes, f"Running without {TUNED_OPS}: each {lack}."]
-    graphs = device.type == "cuda" and settings.cuda_graphs and CUDA_GRAPHS not in failures
+    # A CPU can record only its own ops, which a family's own model does not use.
+    recordable = device.type == "cuda" or (ops == "cpu" and registry.families[facts.family].build is None)
+    graphs = recordable and settings.graphs and GRAPHS not in failures
     return Plan(
         facts=facts,
         device=device,
@@ -159,7 +159,7 @@ def _plan_in(
         dtype=dtype,
         attention=attention,
         ops=ops,
-        cuda_graphs=graphs and all(declared.cuda_graphs for declared in capabilities),
+        graphs=graphs and all(declared.has_graphs_on(device) for declared in capabilities),
         max_batch_tokens=tokens,
         memory=fit,
         context=context,

@@ -28,7 +28,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "tensor_parallel_size": plan.ranks,
         "dtype": plan.dtype,
         "ops": _OPS[plan.ops],
-        "cuda_graphs": plan.cuda_graphs,
+        "graphs": plan.graphs,
         "max_model_len": plan.max_model_len,
         "memory": {
             **asdict(plan.memory),
@@ -81,7 +81,7 @@ def as_table(plan: Plan) -> Table:
             )
         for name, reasons in choice.rejected.items():
             row(f"  {name}", "rejected: " + "; ".join(reasons), "dim")
-    row("ops", _OPS[plan.ops] + (", with CUDA graphs" if plan.cuda_graphs else ""))
+    row("ops", _OPS[plan.ops] + (", with decode steps replayed from graphs" if plan.graphs else ""))
     cache = f"cache {gib(plan.cache_tokens * memory.bytes_per_token)} ({plan.cache_tokens:,} tokens)"
     row("memory", f"weights {gib(memory.weights)}, workspace {gib(memory.workspace)}, {cache}")
     if plan.max_model_len:

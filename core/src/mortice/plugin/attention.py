@@ -124,7 +124,7 @@ class AttentionBatch:
     host_page_table: NDArray[np.int32]
     """May be narrower than `page_table`, but covers the longest sequence."""
     graphed: bool = False
-    """Every query has length one, and `run` is captured in a CUDA graph once for this number of
+    """Every query has length one, and `run` is captured in a graph once for this number of
     sequences. Later steps call only `plan` and replay the graph, so whatever `run` reads must keep
     its address, as the three device tensors here do, and its launches must suit any lengths."""
 
@@ -142,7 +142,7 @@ class AttentionLayer:
 
 class AttentionKernel(Protocol):
     def plan(self, batch: AttentionBatch) -> None:
-        """Prepare for a step, outside any CUDA graph. The device may still be running the last one."""
+        """Prepare for a step, outside any graph. The device may still be running the last one."""
 
     def run(
         self,

@@ -99,12 +99,17 @@ class Capabilities:
     supports: tuple[Support, ...]
     requires: tuple[Library | Tool, ...] = ()
     cuda_graphs: bool = False
+    cpu_graphs: bool = False
+    """`run` does nothing but launch `mortice.plugin.simd` kernels, so a CPU can replay it likewise."""
     workspace_bytes: int = 0
     """Device memory that one kernel takes for itself, at most."""
     needs_finite_cache: bool = False
     """The kernel multiplies masked slots by zero, so they may hold anything but NaN and infinity."""
     key_order: StrideOrder = (0, 1, 2, 3)
     value_order: StrideOrder = (0, 1, 2, 3)
+
+    def has_graphs_on(self, device: Device) -> bool:
+        return self.cpu_graphs if device.type == "cpu" else self.cuda_graphs
 
     def lacks(self) -> list[str]:
         """What this machine is missing of `requires`."""

@@ -1,11 +1,11 @@
 """The one way in for every interface: prompts and parameters in, completions out."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 
-from mortice.engine.messages import Request
+from mortice.engine.messages import Progress, Request
 from mortice.errors import RequestError
 from mortice.planning.facts import ModelFacts
 from mortice.planning.plan import check_names
@@ -21,7 +21,7 @@ from mortice.server.tokenizer import Tokenizer
 from mortice.settings import Settings, read_text_file
 
 Parts = list[tuple[int, Completion]]
-"""What is new, for each choice that has something."""
+"""What is new, with the number of the choice that it belongs to."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Frontend:
             while open_:
                 await wake.wait()
                 wake.clear()
-                parts = [(index, reader.read()) for index, reader in open_.items() if reader.job.due]
+                parts = [(i, part) for i, reader in open_.items() if reader.job.due for part in reader.read()]
                 for index, part in parts:
                     if part.finish_reason:
                         self.supervisor.abort(open_.pop(index).job)
@@ -127,26 +127,32 @@ class _Reader:
         self._stops = StopStrings(params.stop_strings)
         self._cached_tokens: int | None = None
 
-    def read(self) -> Completion:
-        unread = self.job.take()
-        if self._cached_tokens is None:
-            self._cached_tokens = unread[0].cached_tokens
-        part, text, stops = (
-            Completion(self.job.request.prompt, cached_tokens=self._cached_tokens),
-            self._text,
-            self._stops,
-        )
-        for progress in unread:
-            part.prompt_logprobs += progress.prompt_logprobs or ()
-            if progress.logprobs is not None:
-                part.logprobs.append(progress.logprobs)
-            if progress.token is not None:
-                part.token_ids.append(progress.token)
-                if text is not None and progress.finish != "stop":
-                    part.text += stops.add(text.add(progress.token))
-            if progress.finish and text is not None and not stops.hit:
-                part.text += stops.add(text.flush()) + stops.flush()
-            if stops.hit or progress.finish:
-                part.finish_reason = "stop" if stops.hit or progress.finish == "stop" else "length"
-                break
-        return part
+    def read(self) -> Iterator[Completion]:
+        """A part for each token if the job is woken for each, and otherwise one for all."""
+        part = None
+        for progress in self.job.take():
+            if self._cached_tokens is None:
+                self._cached_tokens = progress.cached_tokens
+            part = part or Completion(self.job.request.prompt, cached_tokens=self._cached_tokens)
+            self._add(part, progress)
+            if part.finish_reason:
+                yield part
+                return
+            if self.job.wake_each_token:
+                yield part
+                part = None
+
+    def _add(self, part: Completion, progress: Progress) -> None:
+        text, stops = self._text, self._stops
+        if progress.prompt_logprobs:
+            part.prompt_logprobs += progress.prompt_logprobs
+        if progress.logprobs is not None:
+            part.logprobs.append(progress.logprobs)
+        if progress.token is not None:
+            part.token_ids.append(progress.token)
+            if text is not None and progress.finish != "stop":
+                part.text += stops.add(text.add(progress.token))
+        if progress.finish and text is not None and not stops.hit:
+            part.text += stops.add(text.flush()) + stops.flush()
+        if stops.hit or progress.finish:
+            part.finish_reason = "stop" if stops.hit or progress.finish == "stop" else "length"

@@ -72,14 +72,9 @@ class Launcher:
         if not plan.servable:
             raise MorticeError(" ".join(plan.problems))
         self._show(plan)
+        options, interval = settings.options_by_plugin(), settings.stream_interval / 1000
         process.send(
-            Start(
-                plan,
-                settings.plugins,
-                settings.options_by_plugin(),
-                settings.scheduler,
-                settings.prefix_cache,
-            )
+            Start(plan, settings.plugins, options, settings.scheduler, settings.prefix_cache, interval)
         )
         await _expect(process, Proved)
 
@@ -103,7 +98,7 @@ class Launcher:
         return RunningEngine(process, plan, ready.max_model_len, ready.cache_tokens)
 
     def _show(self, plan: Plan) -> None:
-        if (choices := (plan.plugins, plan.ops, plan.cuda_graphs)) != self._shown and log.isEnabledFor(
+        if (choices := (plan.plugins, plan.ops, plan.graphs)) != self._shown and log.isEnabledFor(
             logging.INFO
         ):
             console = Console(width=110, color_system=None)

@@ -26,6 +26,7 @@ CAPABILITIES = Capabilities(
         ),
     ),
     requires=(Library("numba", ">=0.62"),),
+    cpu_graphs=True,
     # Both products then run along rows of the cache: keys are [head dim, slots], values [slots, head dim].
     key_order=(0, 2, 3, 1),
     value_order=(0, 2, 1, 3),

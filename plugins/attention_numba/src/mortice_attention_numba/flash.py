@@ -8,7 +8,6 @@ import math
 from typing import Any, NamedTuple
 
 from mortice.plugin.simd import (
-    CACHE_LINE,
     F32,
     I32,
     I64,
@@ -37,6 +36,7 @@ from mortice.plugin.simd import (
 
 KEY_BLOCK = 512
 NO_WINDOW = 2**40
+NEXT_TASK, THREADS_DONE, SHARES, FINISHED = range(4)
 LOWEST = -3e38
 """The running maximum before any key. It is finite, so that differences of it are too."""
 
@@ -60,13 +60,12 @@ class Job(NamedTuple):
     states: int
     """For each row: `width` weighted sums, then the largest score in base 2 and the sum of weights."""
     counters: int
-    """The next task, the threads that are done, and each task's finished shares."""
+    """int64: `NEXT_TASK`, `THREADS_DONE`, `SHARES`, and from `FINISHED` on, each task's finished shares."""
     sequences: int
     query_offsets: int
     kv_lengths: int
     page_table: int
     table_stride: int
-    shares: int
     q: int
     q_stride: int
     k_cache: int
@@ -88,6 +87,12 @@ class _Task(NamedTuple):
 
 
 @compiled
+def _shares(job: Job) -> int:
+    shares: int = pointer(job.counters, I64)[SHARES]
+    return shares
+
+
+@compiled
 def _visible(job: Job, task: _Task, row: int) -> tuple[int, int]:
     position = task.position + row // (job.heads // job.kv_heads)
     return max(0, position + 1 - job.window), position + 1 if job.causal else task.length
@@ -106,6 +111,25 @@ def _panel(job: Job, task: _Task, cache: Pointer, key: int, slot_stride: int) ->
     number, slot = divmod(min(key, task.length - 1), job.page_size)
     page = pointer(task.pages, I32)[number]
     return cache + ((page * job.kv_heads + task.kv_head) * job.page_size * job.head_dim + slot * slot_stride)
+
+
+@compiled
+def _coming(job: Job, task: _Task, element: Element, start: int, stop: int, place: int) -> Pointer:
+    """The panel at `place`, counted along a block's keys, then its values, then the next block's keys."""
+    if stop <= place < 2 * stop - start:
+        return _panel(job, task, pointer(job.v_cache, element), place - stop + start, job.head_dim)
+    return _panel(
+        job, task, pointer(job.k_cache, element), place if place < stop else place - stop + start, 1
+    )
+
+
+@compiled
+def _prefetched(
+    job: Job, task: _Task, element: Element, start: int, stop: int, place: int
+) -> tuple[Pointer, Pointer]:
+    """The second half of the next panel, and the first half of the one after."""
+    ahead = _coming(job, task, element, start, stop, place + PANEL) + LANES * job.head_dim
+    return ahead, _coming(job, task, element, start, stop, place + 2 * PANEL)
 
 
 @compiled
@@ -172,8 +196,8 @@ def _attend(
 
     low = _visible(job, task, 0)[0] // PANEL
     panels = -(-_visible(job, task, task.rows - 1)[1] // PANEL) - low
-    share_end = (low + panels * (share + 1) // job.shares) * PANEL
-    for block in range((low + panels * share // job.shares) * PANEL, share_end, KEY_BLOCK):
+    share_end = (low + panels * (share + 1) // _shares(job)) * PANEL
+    for block in range((low + panels * share // _shares(job)) * PANEL, share_end, KEY_BLOCK):
         for top in range(0, task.rows, TILE_ROWS):
             rows = min(TILE_ROWS, task.rows - top)
             first = max(block, _visible(job, task, top)[0])
@@ -182,28 +206,18 @@ def _attend(
                 continue
             start, stop = first // PANEL * PANEL, -(-end // PANEL) * PANEL
 
-            keys = _panel(job, task, k_cache, start, 1)
             for key in range(start, stop, PANEL):
-                ahead = (
-                    _panel(job, task, k_cache, key + PANEL, 1)
-                    if key + PANEL < stop
-                    else _panel(job, task, v_cache, start, dim)
-                )
-                a, c = queries + top * width, scores + (key - start)
-                multiply(rows, c, KEY_BLOCK, a, width, keys, job.page_size, dim, False, ahead, CACHE_LINE)
-                keys = ahead
+                keys, a, c = _panel(job, task, k_cache, key, 1), queries + top * width, scores + (key - start)
+                ahead, further = _prefetched(job, task, element, start, stop, key)
+                multiply(rows, c, KEY_BLOCK, a, width, keys, job.page_size, dim, False, ahead, further, LANES)
             for row in range(rows):
                 at, own = row * KEY_BLOCK, state + (top + row) * state_stride
                 _soften(job, task, top + row, scores + at, weights + at, own, start, stop - start)
 
             # Only keys that some row sees are multiplied: any other value may be NaN.
-            panel = keys
             for key in range(start, stop, PANEL):
-                ahead = (
-                    _panel(job, task, v_cache, key + PANEL, dim)
-                    if key + PANEL < stop
-                    else _panel(job, task, k_cache, stop, 1)
-                )
+                panel = _panel(job, task, v_cache, key, dim)
+                ahead, further = _prefetched(job, task, element, start, stop, key + stop - start)
                 skip = max(first - key, 0)
                 depth, a = min(end - key, PANEL) - skip, weights + (key + skip - start)
                 for column in range(0, dim, PANEL):
@@ -215,11 +229,21 @@ def _attend(
                                 ragged + i, load(values + (slot * dim + offset), dim - column - offset), LANES
                             )
                         values, stride = ragged, PANEL
-                    c, part = state + (top * state_stride + column), ahead + column * PANEL
+                    c, done = state + (top * state_stride + column), column * LANES
                     multiply(
-                        rows, c, state_stride, a, KEY_BLOCK, values, stride, depth, True, part, CACHE_LINE
+                        rows,
+                        c,
+                        state_stride,
+                        a,
+                        KEY_BLOCK,
+                        values,
+                        stride,
+                        depth,
+                        True,
+                        ahead + done,
+                        further + done,
+                        LANES,
                     )
-                panel = ahead
 
 
 @compiled
@@ -231,15 +255,15 @@ def _finish(job: Job, task: _Task, states: Pointer, share_stride: int, element: 
         query, head = _head(job, task, row)
         sink = pointer(job.sinks, F32)[head] * LOG2_E if job.sinks else -math.inf
         largest = sink
-        for share in range(job.shares):
+        for share in range(_shares(job)):
             largest = max(largest, state[share * share_stride + width])
         total = exp2(broadcast(sink - largest))
-        for share in range(job.shares):
+        for share in range(_shares(job)):
             own = state + share * share_stride
             total += exp2(broadcast(own[width] - largest)) * own[width + 1]
         for i in range(0, dim, LANES):
             merged = broadcast(0)
-            for share in range(job.shares):
+            for share in range(_shares(job)):
                 own = state + share * share_stride
                 merged += load(own + i, LANES) * exp2(broadcast(own[width] - largest))
             store(pointer(job.out, element) + ((query * job.heads + head) * dim + i), merged / total, dim - i)
@@ -252,40 +276,28 @@ def attend(thread: int, threads: int, element: Element, operand: Element, *field
     """`fields` are a `Job`'s. Threads take tasks in turn, each sequence's longest first."""
     job = Job(*fields)
     offsets, counters = pointer(job.query_offsets, I32), pointer(job.counters, I64)
-    group = job.heads // job.kv_heads
+    group, shares, scratch = job.heads // job.kv_heads, _shares(job), job.scratch + thread * job.scratch_bytes
     state_size = job.block_queries * group * (job.width + LANES)
     ticket, passed = take_ticket(job.counters), 0
     for sequence in range(job.sequences):
-        count, length = (
-            offsets[sequence + 1] - offsets[sequence],
-            I64 + pointer(job.kv_lengths, I32)[sequence],
-        )
+        count = offsets[sequence + 1] - offsets[sequence]
+        length = I64 + pointer(job.kv_lengths, I32)[sequence]
         blocks = -(-count // job.block_queries)
-        while ticket // job.shares < passed + blocks * job.kv_heads:
-            number, share = divmod(ticket, job.shares)
+        while ticket // shares < passed + blocks * job.kv_heads:
+            number, share = divmod(ticket, shares)
             kv_head, from_end = divmod(number - passed, blocks)
             first = (blocks - 1 - from_end) * job.block_queries
             rows = min(job.block_queries, count - first) * group
             pages = job.page_table + 4 * sequence * job.table_stride
             task = _Task(pages, kv_head, offsets[sequence] + first, length - count + first, rows, length)
-            states = (
-                pointer(job.states, F32) + (thread if job.shares == 1 else number * job.shares) * state_size
-            )
-            _attend(
-                job,
-                task,
-                share,
-                states + share * state_size,
-                job.scratch + thread * job.scratch_bytes,
-                element,
-                operand,
-            )
-            if job.shares == 1:
+            states = pointer(job.states, F32) + (thread if shares == 1 else number * shares) * state_size
+            _attend(job, task, share, states + share * state_size, scratch, element, operand)
+            if shares == 1:
                 _finish(job, task, states, state_size, element)
-            elif take_ticket(job.counters + 8 * (2 + number)) == job.shares - 1:
-                counters[2 + number] = 0
+            elif take_ticket(job.counters + 8 * (FINISHED + number)) == shares - 1:
+                counters[FINISHED + number] = 0
                 _finish(job, task, states, state_size, element)
             ticket = take_ticket(job.counters)
         passed += blocks * job.kv_heads
-    if take_ticket(job.counters + 8) == threads - 1:
-        counters[0] = counters[1] = 0
+    if take_ticket(job.counters + 8 * THREADS_DONE) == threads - 1:
+        counters[NEXT_TASK] = counters[THREADS_DONE] = 0

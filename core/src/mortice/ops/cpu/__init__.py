@@ -13,7 +13,7 @@ from mortice.plugin.simd import ELEMENTS, PANEL, operand_dtype, thread_count
 
 ARENA_ELEMENTS = 2**27
 THREADED_TOKENS = 16
-"""Fewer rows than this are rotated faster than a second thread wakes."""
+"""Fewer rows than this are done faster than a second thread wakes."""
 
 
 def _address(tensor: Tensor | None) -> int:
@@ -58,21 +58,35 @@ class CpuOps(TorchOps):
         )
         return Linear(packed, bias, inputs, outputs, activation, gated)
 
-    def embed(self, tokens: Tensor, table: Linear) -> Tensor:
-        out = torch.empty(len(tokens), table.inputs)
-        count, together = len(tokens), table.weight.shape[3]
-        threads = self._threads if count >= THREADED_TOKENS else 1
-        linear.unpack_rows(
-            threads,
-            self._element,
-            table.weight.data_ptr(),
-            table.inputs,
-            together,
-            tokens.data_ptr(),
+    def _threads_for(self, tokens: int) -> int:
+        return self._threads if tokens >= THREADED_TOKENS else 1
+
+    def embed(self, tokens: Tensor, table: Linear, scale: float = 1.0) -> Tensor:
+        count, out = len(tokens), torch.empty(len(tokens), table.inputs)
+        packed = table.weight.data_ptr(), table.inputs, table.weight.shape[3]
+        listed = tokens.data_ptr(), count, float(scale)
+        linear.unpack_rows(self._threads_for(count), self._element, *packed, *listed, out.data_ptr())
+        return out
+
+    def _norm(self, x: Tensor, norm: Norm, out: Tensor, add: bool) -> Tensor:
+        (count, size), normed = x.shape, (norm.weight.data_ptr(), _address(norm.bias), norm.eps)
+        rows.norm(
+            self._threads_for(count),
+            ELEMENTS[x.dtype],
+            x.data_ptr(),
             count,
+            size,
+            *normed,
             out.data_ptr(),
+            add,
         )
         return out
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return self._norm(x, norm, torch.empty(*x.shape), add=False)
+
+    def norm_add(self, x: Tensor, norm: Norm, residual: Tensor) -> None:
+        self._norm(x, norm, residual, add=True)
 
     def _linear(
         self, x: Tensor, layer: Linear, norm: Norm | None, out: Tensor, wide: bool, add: bool
@@ -114,7 +128,7 @@ class CpuOps(TorchOps):
         if head_norms is not None:
             norms = head_norms[0].weight.data_ptr(), head_norms[1].weight.data_ptr(), head_norms[0].eps
         return rows.rope_and_cache(
-            self._threads if tokens >= THREADED_TOKENS else 1, self._element,
+            self._threads_for(tokens), self._element,
             qkv.data_ptr(), tokens, width // head_dim - 2 * kv_heads, kv_heads, head_dim,
             positions.data_ptr(), _address(rope), *norms,
             slots.data_ptr(), page_size, k_cache.data_ptr(), v_cache.data_ptr(),

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from mortice.ops.cpu.rows import copy, normalise
 from mortice.plugin.simd import (
-    CACHE_LINE,
     F32,
     I32,
     LANES,
@@ -110,7 +109,9 @@ def linear(
             for row in range(count):
                 source = (top + row) * inputs
                 if norm_weight:
-                    normalise(a + row * stride, pointer(x, F32) + source, inputs, norm_weight, norm_bias, eps)
+                    normalise(
+                        a + row * stride, pointer(x, F32) + source, inputs, norm_weight, norm_bias, eps, False
+                    )
                 else:
                     copy(a + row * stride, pointer(x, element) + source, inputs)
                 a[row * stride + inputs] = 0
@@ -118,13 +119,29 @@ def linear(
         size, tiles = depth * PANEL, -(-count // TILE_ROWS)
         b = pointer(weight, element) + panel * size
         for tile in range(tiles):
-            # A lone tile waits on memory and looks just ahead. Several share the fetch of the next panel.
-            ahead = b + (PREFETCH_ELEMENTS if tiles == 1 else size + size * tile // tiles)
+            if tiles == 1:  # it waits on memory, and looks just ahead
+                ahead, apart, step = b + PREFETCH_ELEMENTS, PANEL, PANEL
+            else:  # they share the fetch of the next panel
+                ahead, apart, step = (
+                    b + (size + depth * LANES * tile // tiles),
+                    depth * LANES,
+                    -(-LANES // tiles),
+                )
             row = tile * TILE_ROWS
             height = min(TILE_ROWS, count - row)
-            step = -(-CACHE_LINE // tiles)
             multiply_packed(
-                height, sums, PANEL, a + row * stride, stride, b, PANEL, depth, False, ahead, step
+                height,
+                sums,
+                PANEL,
+                a + row * stride,
+                stride,
+                b,
+                PANEL,
+                depth,
+                False,
+                ahead,
+                ahead + apart,
+                step,
             )
             start = (top + row) * outputs
             if wide_out:
@@ -145,6 +162,7 @@ def unpack_rows(
     together: int,
     rows: int,
     count: int,
+    scale: float,
     out: int,
 ) -> None:
     """Copy the listed rows of a packed weight, whose inputs lie `together` at a time, to float32."""
@@ -153,4 +171,4 @@ def unpack_rows(
         source = pointer(weight, element) + (panel * (inputs + inputs % 2) * PANEL + column * together)
         for k in range(0, inputs, together):
             width = min(together, inputs - k)
-            store(pointer(out, F32) + (i * inputs + k), load(source + k * PANEL, width), width)
+            store(pointer(out, F32) + (i * inputs + k), load(source + k * PANEL, width) * scale, width)

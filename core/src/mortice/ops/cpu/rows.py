@@ -25,7 +25,7 @@ _head_room = stack_floats(MAX_HEAD_DIM)
 
 
 @compiled
-def normalise(out: Pointer, x: Pointer, size: int, weight: int, bias: int, eps: float) -> None:
+def normalise(out: Pointer, x: Pointer, size: int, weight: int, bias: int, eps: float, add: bool) -> None:
     """RMS norm, or layer norm if the address `bias` is not 0."""
     sums, squares = broadcast(0), broadcast(0)
     if bias:
@@ -38,7 +38,20 @@ def normalise(out: Pointer, x: Pointer, size: int, weight: int, bias: int, eps: 
     scale = 1 / math.sqrt(lane_sum(squares) / size + eps)
     for i in range(0, size, LANES):
         y = (load(x + i, size - i) - mean) * scale * load(pointer(weight, F32) + i, size - i)
-        store(out + i, y + load(pointer(bias, F32) + i, size - i) if bias else y, size - i)
+        if bias:
+            y += load(pointer(bias, F32) + i, size - i)
+        store(out + i, y + load(out + i, size - i) if add else y, size - i)
+
+
+@threaded
+def norm(
+    thread: int, threads: int, element: Element, x: int, rows: int, size: int,
+    weight: int, bias: int, eps: float, out: int, add: bool,
+) -> None:  # fmt: skip
+    for row in range(rows * thread // threads, rows * (thread + 1) // threads):
+        normalise(
+            pointer(out, F32) + row * size, pointer(x, element) + row * size, size, weight, bias, eps, add
+        )
 
 
 @compiled
@@ -76,7 +89,7 @@ def rope_and_cache(
         for head in range(heads + kv_heads):
             x = row + head * head_dim
             if query_norm:
-                normalise(wide, x, head_dim, query_norm if head < heads else key_norm, 0, eps)
+                normalise(wide, x, head_dim, query_norm if head < heads else key_norm, 0, eps, False)
             else:
                 copy(wide, x, head_dim)
             if rope:
@@ -86,7 +99,9 @@ def rope_and_cache(
             else:
                 copy(x, wide, head_dim)
         page, slot = divmod(pointer(slots, I32)[token], page_size)
-        for cache, strides, first in (k_cache, k_strides, heads), (v_cache, v_strides, heads + kv_heads):
+        keys, values = (k_cache, k_strides, heads), (v_cache, v_strides, heads + kv_heads)
+        # A first write faults a whole huge page in, so neighbouring threads start on different ones.
+        for cache, strides, first in (values, keys) if thread % 2 else (keys, values):
             for head in range(kv_heads):
                 place = pointer(cache, element) + (page * strides[0] + slot * strides[1] + head * strides[2])
                 _scatter(place, strides[3], row + (first + head) * head_dim, head_dim)

@@ -11,9 +11,15 @@ from mortice.ops.gpu import linear, rows, sampling
 from mortice.ops.layers import Linear, Norm
 from mortice.ops.reference import TorchOps
 
-KNOBS: dict[str, Any] = dict(
-    overlap=1, tile=8192, per_thread=64, few=16, few_ctas=128, few_tile=8192, stages=4
-)
+KNOBS: dict[str, Any] = {
+    "overlap": 1,
+    "tile": 8192,
+    "per_thread": 64,
+    "few": 16,
+    "few_ctas": 128,
+    "few_tile": 8192,
+    "stages": 4,
+}
 MAX_HELD_INPUTS = 32768
 SAMPLE_BLOCK = 4096
 
@@ -53,7 +59,7 @@ class GpuOps(TorchOps):
         return out
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return self._normalise(x.contiguous(), norm, torch.float32)
+        return self._normalise(x, norm, torch.float32)
 
     def _is_fused(self, x: Tensor, layer: Linear) -> bool:
         return x.shape[0] <= self._few_rows and layer.inputs <= MAX_HELD_INPUTS

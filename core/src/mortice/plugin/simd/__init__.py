@@ -17,7 +17,7 @@ from mortice.plugin.simd.pointers import (
     stack_floats,
     take_ticket,
 )
-from mortice.plugin.simd.tiles import CACHE_LINE, multiply, multiply_packed
+from mortice.plugin.simd.tiles import multiply, multiply_packed
 from mortice.plugin.simd.vectors import (
     LOG2_E,
     Vector,
@@ -34,7 +34,6 @@ from mortice.plugin.simd.vectors import (
 )
 
 __all__ = [
-    "CACHE_LINE",
     "ELEMENTS",
     "F32",
     "I32",

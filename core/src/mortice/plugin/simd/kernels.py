@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import inspect
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from types import FunctionType
@@ -15,6 +16,7 @@ from numba import prange
 
 P = ParamSpec("P")
 R = TypeVar("R")
+RECORDING: ContextVar[list[tuple[Any, int, tuple[Any, ...]]] | None] = ContextVar("recording", default=None)
 
 
 def compiled(function: Callable[P, R]) -> Callable[P, R]:
@@ -33,7 +35,12 @@ def threaded(worker: Callable[Concatenate[int, int, P], None]) -> Callable[Conca
     dispatcher = numba.njit(parallel=True, nogil=True, no_cfunc_wrapper=True)(launcher)
     with contextlib.suppress(RuntimeError):  # no folder is writable, so each start compiles
         dispatcher.enable_caching()
-    launch: Callable[Concatenate[int, P], None] = dispatcher
+
+    def launch(threads: int, /, *arguments: Any, **_: Any) -> None:
+        if (launches := RECORDING.get()) is not None:
+            launches.append((dispatcher, threads, arguments))
+        dispatcher(threads, *arguments)
+
     return launch
 
 

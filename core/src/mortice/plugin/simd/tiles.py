@@ -11,8 +11,6 @@ from mortice.plugin.simd.emit import BFLOAT16, FLOATS, HALF_WORDS, I16, I32, I64
 from mortice.plugin.simd.host import LANES, PANEL, TILE_ROWS
 from mortice.plugin.simd.pointers import intrinsic
 
-CACHE_LINE = 64
-
 
 @dataclass(frozen=True)
 class _Tile:
@@ -29,6 +27,7 @@ class _Tile:
     depth: Any
     accumulate: Any
     ahead: Any
+    further: Any
     ahead_step: Any
 
     def at(self, base: Any, row: Any, stride: Any, column: Any) -> Any:
@@ -46,12 +45,11 @@ class _Tile:
 
         per_step = 2 if self.in_pairs else 1
         with cgutils.for_range(builder, builder.udiv(self.depth, I64(per_step))) as loop:
-            lines = per_step * PANEL * self.element.bitwidth // 8 // CACHE_LINE
-            for line in range(lines):
-                number = builder.add(builder.mul(loop.index, I64(lines)), I64(line))
-                ahead = builder.bitcast(self.ahead, cgutils.voidptr_t)
-                emit.prefetch(builder, self.at(ahead, number, self.ahead_step, I64(0)))
-            self.step(sums, builder.mul(loop.index, I64(per_step)), alone=False)
+            k = builder.mul(loop.index, I64(per_step))
+            for stream in self.ahead, self.further:
+                # A packed panel is too large for L1.
+                emit.prefetch(builder, self.at(stream, k, self.ahead_step, I64(0)), 2 if self.packed else 1)
+            self.step(sums, k, alone=False)
         if self.in_pairs and not self.packed:
             with builder.if_then(builder.trunc(self.depth, cgutils.bool_t)):
                 self.step(sums, builder.sub(self.depth, I64(1)), alone=True)
@@ -100,7 +98,7 @@ def _multiplier(packed: bool) -> Any:
     @intrinsic
     def multiply(
         _: Any, rows: Any, c: Any, c_stride: Any, a: Any, a_stride: Any, b: Any, b_stride: Any,
-        depth: Any, accumulate: Any, ahead: Any, ahead_step: Any,
+        depth: Any, accumulate: Any, ahead: Any, further: Any, ahead_step: Any,
     ) -> Any:  # fmt: skip
         def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
             tile = _Tile(builder, b.dtype, a.dtype == BFLOAT16, packed, *arguments[1:])
@@ -115,17 +113,17 @@ def _multiplier(packed: bool) -> Any:
             builder.position_at_end(done)
 
         size = types.int64
-        return types.void(size, c, size, a, size, b, size, size, types.boolean, ahead, size), lower
+        return types.void(size, c, size, a, size, b, size, size, types.boolean, ahead, further, size), lower
 
     return multiply
 
 
 multiply = _multiplier(packed=False)
-"""`multiply(rows, c, c_stride, a, a_stride, b, b_stride, depth, accumulate, ahead, ahead_step)`.
+"""`multiply(rows, c, c_stride, a, a_stride, b, b_stride, depth, accumulate, ahead, further, ahead_step)`.
 
 Sets or adds to float32 `c[rows, PANEL]` the product of `a[rows, depth]` and `b[depth, PANEL]`, where
-`a` is of `operand_dtype`. Meanwhile it prefetches from `ahead`, `ahead_step` bytes for each cache
-line of `b` that it reads.
+`a` is of `operand_dtype`. Meanwhile it prefetches `depth * ahead_step` elements from each of `ahead` and
+`further`. Short runs of memory arrive much faster two at a time.
 """
 multiply_packed = _multiplier(packed=True)
 """The same, except that when `a` is bfloat16, `b` is `[depth / 2, PANEL, 2]` and needs no shuffling."""
