@@ -92,9 +92,9 @@ class Context:
             )
         if room <= 0:
             raise MorticeError(
-                f"The weights ({gib(memory.weights)}) and workspace ({gib(memory.workspace)}) leave no room for a "
-                f"cache in {gib(memory.budget)}: use more or larger devices, a narrower --dtype or quantised "
-                "weights, or lower --max-batch-tokens and --max-sequences."
+                f"The weights ({gib(memory.weights)}) and workspace ({gib(memory.workspace)}) leave no room "
+                f"for a cache in {gib(memory.budget)}: use more or larger devices, a narrower --dtype or "
+                "quantised weights, or lower --max-batch-tokens and --max-sequences."
             )
         cache = -(-(self.asked_cache or 0) // page) * page or min(
             room, self.max_sequences * -(-wanted // page) * page
