@@ -81,6 +81,8 @@ def serving(folder, model, *flags, env=None, wait=True):
             *COMMAND,
             "serve",
             str(model),
+            "--device",
+            "cpu",
             "--port",
             "0",
             "--served-model-name",

@@ -10,6 +10,7 @@ from mortice.ops import create_ops
 from mortice.ops.check import first_fault
 from mortice.plugin import ModelDescription, Rope, WeightNames
 from mortice.plugin.memory import torch_dtype
+from mortice.plugin.trial import TOLERANCE, relative_error
 
 LLAMA = ModelDescription(
     vocab_size=9000,
@@ -48,6 +49,17 @@ def check_geometries(name, dtype, device="cpu", kv_dtype=None):
             .permute(0, 3, 1, 2)
         )
         assert first_fault(create_ops(name, dtype, device), model, dtype, (keys, keys.contiguous())) is None
+
+
+def check_wide_layers(name, dtype, device="cpu"):
+    """The probe's layers are narrow, and so never reach the wider tiles."""
+    ops, generator = create_ops(name, dtype, device), torch.Generator().manual_seed(0)
+    for outputs in 4100, 8200:
+        x, weight = (torch.randn(n, 144, generator=generator).to(ops.dtype) for n in (5, outputs))
+        assert (
+            relative_error(ops.linear(x.to(device), ops.pack(weight)), x.double() @ weight.double().T)
+            < TOLERANCE[dtype]
+        )
 
 
 def check_sampling(name, device="cpu", rows=40, size=9001):
@@ -116,6 +128,7 @@ if __name__ == "__main__":
     name, *dtypes = sys.argv[1:]
     for dtype in dtypes:
         check_geometries(name, dtype)
+    check_wide_layers(name, "float16")
     if name == "cpu":
         check_conversions()
     check_sampling(name)

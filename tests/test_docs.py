@@ -12,7 +12,7 @@ PAGES = [
 
 
 def test_generated_tables_are_current():
-    for path, page in runpy.run_path(ROOT / "tools/generate_docs.py")["generated"]().items():
+    for path, page in runpy.run_path(str(ROOT / "tools/generate_docs.py"))["generated"]().items():
         assert path.read_text(encoding="utf-8") == page, f"{path} is out of date: run `make docs`"
 
 

@@ -45,7 +45,7 @@ def test_the_attention_example_passes_conformance(site):
 def test_all_three_serve_together(site, tmp_path, monkeypatch):
     monkeypatch.setitem(tiny.CONFIGS, "seed", ("seed_oss", tiny.CONFIGS["llama"][1]))
     model = tiny.make(tmp_path, "seed")
-    flags = "--attention-plugin", "plain", "--scheduler", "shortest-first", "--max-sequences", 1
+    flags = "--attention-plugin", "plain", "--scheduler", "shortest-first", "--max-batch-tokens", 1
     with serving(tmp_path, tmp_path, *flags, env={"PYTHONPATH": site}) as server:
         prompts = [tiny.prompt(length) for length in (30, 10, 20)]
         request = {

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
+import psutil
 import pytest
 
 import tiny
@@ -117,6 +118,24 @@ def test_a_request_that_kills_every_engine_fails_alone(tmp_path, windowed):
         assert complete(server, [5], 3).usage.completion_tokens == 3
         # The request was at fault, so the first choice is back.
         assert "is warm on late," in server.log.splitlines()[-1]
+
+
+def test_a_client_that_leaves_does_not_cost_the_server_its_best_plugin(tmp_path, windowed):
+    env = installed(tmp_path, "late", "late_too")
+    with serving(tmp_path, windowed[0], "--attention-plugin", "late,late_too", env=env) as server:
+        with complete(server, tiny.prompt(FATAL_LENGTH), 5, stream=True):
+            wait_until(lambda: "Leaving late out" in server.log)
+        assert complete(server, [5], 3).usage.completion_tokens == 3
+        assert "is warm on late," in server.log.splitlines()[-1]
+
+
+def test_a_kill_during_a_restart_blames_nobody(tmp_path, windowed):
+    with serving(tmp_path, windowed[0], "--attention-plugin", "numba") as server:
+        first = server.engine
+        first.kill()
+        wait_until(lambda: {*psutil.Process(server.process.pid).children()} - {first}).pop().kill()
+        assert complete(server, [5] * 30, 8).choices[0].text == greedy(windowed[1], [5] * 30, 8)
+        assert "Trying again" in server.log
 
 
 def test_restarts_are_bounded(tmp_path, windowed):

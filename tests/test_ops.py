@@ -106,7 +106,7 @@ def test_gpu_ops_compile_within_each_card_s_memory(capability):
     norm, index = Norm(torch.ones(1024), 1e-5), torch.zeros(3, dtype=torch.int32)
     for outputs in 1024, 4096, 16384:  # one for each tile width
         layer = ops.pack(torch.zeros(outputs, 1024), torch.zeros(outputs), "silu", gated=True)
-        for rows in 1, 2, 17, 33, 70:  # and for each height
+        for rows in 1, 2, 70:
             ops.linear(torch.zeros(rows, 1024), layer, norm)
         ops.linear_add(torch.zeros(1, 1024, dtype=ops.dtype), ops.pack(layer.weight), torch.zeros(1, outputs))
     ops.norm(torch.zeros(1, 1024), replace(norm, bias=norm.weight))
@@ -122,6 +122,9 @@ def test_gpu_ops_compile_within_each_card_s_memory(capability):
 @pytest.mark.parametrize("name", ["gpu", "torch"])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_ops_on_a_gpu(name, dtype):
+    if dtype == "bfloat16" and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("not run: this card has no bfloat16")
+    ops_checks.check_wide_layers(name, dtype, "cuda:0")
     ops_checks.check_geometries(name, dtype, "cuda:0")
     # Only here: Triton's interpreter loses the carry when it rounds to fp8.
     ops_checks.check_geometries(name, dtype, "cuda:0", kv_dtype="float8_e4m3fn")

@@ -135,6 +135,23 @@ def test_output_may_fill_the_context_and_no_more(llm):
         llm.generate(tiny.prompt(315), replace(BASE, max_tokens=6))
 
 
+def test_python_arguments_of_the_wrong_kind_are_named(llm):
+    for wrong in {"stop": None}, {"stop": [1]}, {"stop": iter("a")}, {"logit_bias": None}, {"priority": None}:
+        with pytest.raises(RequestError, match=next(iter(wrong))):
+            SamplingParams(**wrong)
+    for call, arguments in (
+        (llm.generate, [["a", None]]),
+        (llm.generate, ["a", {"top_k": 1}]),
+        (llm.chat, ["hi"]),
+        (llm.chat, [{"role": "user"}]),
+    ):
+        with pytest.raises(RequestError, match="must be"):
+            call(*arguments)
+    expected = llm.generate(PROMPT[:5], BASE)[0].token_ids
+    for prompts in torch.tensor(PROMPT[:5]), torch.tensor([PROMPT[:5]]).numpy(), iter([PROMPT[:5]]):
+        assert [one.token_ids for one in llm.generate(prompts, BASE)] == [expected]
+
+
 def test_generation_config_gives_the_defaults(llm, tiny_llama, tmp_path):
     greedy = llm.generate(PROMPT, replace(BASE, repetition_penalty=1.5))[0].token_ids
     shutil.copytree(tiny_llama[0], tmp_path, dirs_exist_ok=True)

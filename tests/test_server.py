@@ -152,7 +152,7 @@ def test_concurrent_requests_get_their_own_answers(server):
     ("body", "words"),
     [
         ({"prompt": [5] * 512}, "512 tokens leave no room"),
-        ({"prompt": "word " * 300_000}, "leave no room in the context of 512"),
+        ({"prompt": "word " * 300_000}, "more tokens than the context of 512"),
         ({"prompt": [5] * 500, "max_tokens": 13}, "at most 12"),
         ({"prompt": [523]}, "Token id 523 in prompt"),
         ({"prompt": [4, -1]}, "Token id -1"),
@@ -177,11 +177,15 @@ def test_concurrent_requests_get_their_own_answers(server):
         ({"logit_bias": {"600": 1}}, "Token id 600 in logit_bias"),
         ({"logit_bias": {"6": 101}}, "logit_bias must be"),
         ({"stop_token_ids": [999]}, "Token id 999 in stop_token_ids"),
+        ({"logit_bias": dict.fromkeys(range(5000), 1)}, "logit_bias must be a mapping of at most 4096"),
+        ({"logprobs": False}, "logprobs: input should be a valid integer"),
+        ({"prompt": [5] * 400, "n": 300, "echo": True, "logprobs": 20}, "log-probabilities, and the limit"),
+        ({"messages": HELLO * 9000}, "at most 8192"),
         ({"best_of": 3}, "'best_of' is not supported"),
         ({"messages": []}, "must not be empty"),
         ({"messages": [{"role": "user"}]}, "field required (content)"),
         ({"messages": [{"role": "boss", "content": "a"}]}, "messages: input should be 'system'"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "should be 'text'"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "images and other parts"),
         ({"messages": HELLO, "tools": [{"type": "function"}]}, "'tools' is not supported"),
         (
             {"messages": HELLO, "response_format": {"type": "json_object"}},
@@ -204,6 +208,17 @@ def test_bad_input_gets_a_400_and_the_server_lives_on(server, body, words):
         call(server, "/v1/completions", {"prompt": "a", "max_tokens": 1, "best_of": 1, "user": "me"})[0]
         == 200
     )
+
+
+def test_many_choices_leave_room_for_another_request(server):
+    request = {"model": "tiny", "prompt": "a", "extra_body": ENDLESS}
+    with server.client.completions.create(**request, n=600, max_tokens=100, stream=True) as chunks:
+        running = set()
+        for chunk in chunks:
+            if chunk.choices[0].finish_reason:
+                break
+            running.add(chunk.choices[0].index)
+    assert running == set(range(128))
 
 
 def test_a_body_past_the_limit_is_refused(server):

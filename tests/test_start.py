@@ -29,6 +29,7 @@ from mortice.settings import Settings
         ("--device cuda:63", "There is no cuda:63"),
         ("--device t4", "only for `mortice plan`"),
         ("--chat-template absent.jinja", "Cannot read absent.jinja"),
+        ("--api-key=", "--api-key cannot be empty"),
         ("--colour", "No such option"),
     ],
 )
@@ -75,6 +76,12 @@ def _edit_config(**changes):
         (
             _edit_config(rope_parameters={"rope_type": "dynamic", "factor": 2.0}),
             "RoPE scaling of type 'dynamic'",
+        ),
+        (_edit_config(num_key_value_heads=4), "4 KV heads do not divide"),
+        (_edit_config(num_hidden_layers=0), "num_layers is 0"),
+        (
+            lambda folder: (folder / "generation_config.json").write_text('{"eos_token_id": "2"}'),
+            "no token id",
         ),
         (_edit_config(model_type="mamba"), "no model family 'mamba'"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"\x40" * 99), "damaged or incomplete"),

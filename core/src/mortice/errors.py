@@ -26,4 +26,6 @@ def one_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     if isinstance(error, MorticeError | ProbeFailure):
         return " ".join(lines)
+    if len(lines) > 1 and lines[0].endswith(":"):
+        lines[0] += " " + lines[1].strip()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

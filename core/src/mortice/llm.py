@@ -3,14 +3,14 @@
 import asyncio
 import threading
 import weakref
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, Self, TypeVar
 
 from mortice.errors import EngineError, RequestError
 from mortice.planning.plan import Plan
 from mortice.request import Completion, SamplingParams
-from mortice.server.frontend import Frontend
+from mortice.server.frontend import Choice, Frontend
 from mortice.server.tokenizer import Messages
 from mortice.settings import Settings
 
@@ -31,6 +31,12 @@ async def _shut_down(frontend: Frontend) -> None:
     await frontend.supervisor.close()
     loop = asyncio.get_running_loop()
     loop.call_later(0.01, loop.stop)  # callers that were waiting get their errors first
+
+
+def _as_list(items: Any, name: str) -> list[Any]:
+    if isinstance(items, str | Mapping) or not isinstance(items, Iterable):
+        raise RequestError(f"{name} must be a list, not {type(items).__name__}.")
+    return list(items.tolist() if hasattr(items, "tolist") else items)  # arrays and tensors
 
 
 def _turn(loop: asyncio.AbstractEventLoop) -> None:
@@ -68,29 +74,28 @@ class LLM:
         """What was chosen, and why."""
         return self._frontend.supervisor.engine.plan
 
-    def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Completion]:
+    def generate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Completion]:
         """Continue one prompt or many, each text or token ids. There is a completion for each, in order."""
-        single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
-        listed: Any = [prompts] if single else prompts
-        encoded = [self._frontend.tokenizer.encode(one) if isinstance(one, str) else one for one in listed]
-        return self._complete(encoded, params, continues_prompt=True)
+        listed = [prompts] if isinstance(prompts, str) else _as_list(prompts, "prompts")
+        listed = [listed] if listed and isinstance(listed[0], Integral) else listed
+        each = [one if isinstance(one, str) else _as_list(one, "Each prompt") for one in listed]
+        return self._complete(self._frontend.prompt_choices, each, params)
 
-    def chat(self, messages: Messages | Sequence[Messages], params: Params = None) -> list[Completion]:
+    def chat(self, messages: Messages | Iterable[Messages], params: Params = None) -> list[Completion]:
         """Reply to one conversation or many, each a list of `{"role": ..., "content": ...}`."""
-        listed: Any = [messages] if messages and isinstance(messages[0], Mapping) else messages
-        return self._complete(
-            [self._frontend.tokenizer.encode_chat(one) for one in listed], params, continues_prompt=False
-        )
+        listed = _as_list(messages, "messages")
+        conversations = [listed] if listed and isinstance(listed[0], Mapping) else listed
+        return self._complete(self._frontend.chat_choices, conversations, params)
 
     def _complete(
-        self, prompts: list[Sequence[int]], params: Params, continues_prompt: bool
+        self, check: Callable[[Any, SamplingParams], list[Choice]], inputs: list[Any], params: Params
     ) -> list[Completion]:
-        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
-        if len(each) != len(prompts):
-            raise RequestError(f"There are {len(prompts)} prompts, but parameters for {len(each)}.")
+        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(inputs)
+        if len(each) != len(inputs) or not all(isinstance(one, SamplingParams) for one in each):
+            raise RequestError(f"params must be one SamplingParams, or a list of {len(inputs)}.")
         if not self._close.alive:
             raise EngineError("This LLM has been closed.")
-        choices = [self._frontend.check(*pair, continues_prompt) for pair in zip(prompts, each, strict=True)]
+        choices = [choice for pair in zip(inputs, each, strict=True) for choice in check(*pair)]
         return _run(self._frontend.complete(choices), self._loop)
 
     def close(self) -> None:

@@ -1,7 +1,7 @@
 """What a caller asks for and gets back, whatever the interface."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, Literal, cast
@@ -10,9 +10,13 @@ from mortice.errors import RequestError
 
 FinishReason = Literal["stop", "length"]
 MAX_LOGPROBS = 20
-MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 
+_COLLECTIONS: tuple[tuple[str, Any, int], ...] = (
+    ("stop", Collection, 64),
+    ("stop_token_ids", Collection, 1024),
+    ("logit_bias", Mapping, 4096),
+)
 _RANGES: dict[str, tuple[type, float, float]] = {
     "max_tokens": (Integral, 0, 2**31 - 1),
     "temperature": (Real, 0, 1000),
@@ -66,19 +70,27 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         for name, limits in _RANGES.items():
-            if (value := getattr(self, name)) is not None:
+            if (value := getattr(self, name)) is not None or name in (
+                "presence_penalty",
+                "frequency_penalty",
+                "priority",
+            ):
                 _check_range(name, value, *limits)
+        for name, kind, most in _COLLECTIONS:
+            if not (name == "stop" and isinstance(self.stop, str)):
+                value = getattr(self, name)
+                if not isinstance(value, kind) or len(value) > most:
+                    raise RequestError(
+                        f"{name} must be a {kind.__name__.lower()} of at most {most} items.", name
+                    )
         for bias in self.logit_bias.values():
             _check_range("logit_bias", bias, Real, -100, 100)
-        stops = self.stop_strings
-        if len(stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
-            raise RequestError(
-                f"stop takes up to {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters.", "stop"
-            )
+        if not all(isinstance(stop, str) and len(stop) <= MAX_STOP_LENGTH for stop in self.stop_strings):
+            raise RequestError(f"stop takes strings of up to {MAX_STOP_LENGTH} characters.", "stop")
 
     @property
     def stop_strings(self) -> list[str]:
-        return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
+        return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop != ""]
 
 
 @dataclass(frozen=True, slots=True)

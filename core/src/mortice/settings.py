@@ -54,7 +54,7 @@ class Settings(BaseSettings):
     chat_template: Path | None = None
     """A Jinja file to use in place of the checkpoint's chat template."""
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
-    """`dummy` makes random weights, for benchmarks."""
+    """`auto` means safetensors. `dummy` makes random weights, for benchmarks."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` is the checkpoint's own where the device has it."""
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
@@ -102,13 +102,15 @@ class Settings(BaseSettings):
     """Milliseconds for which tokens are gathered before they are sent. First and last ones never wait."""
     served_model_name: str | None = None
     """The model's name in the API. Unset: MODEL as given."""
-    api_key: SecretStr | None = None
+    api_key: Annotated[SecretStr, Field(min_length=1)] | None = None
     """Require this bearer token on every route but `/health`."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """`debug` adds the engine's stack traces."""
 
     @classmethod
     def load(cls, **given: Any) -> "Settings":
+        if "api_key" not in given and os.environ.get("MORTICE_API_KEY") == "":
+            raise MorticeError("MORTICE_API_KEY is empty: give it a key, or unset it to serve without one.")
         try:
             return cls(**given)
         except ValidationError as error:
@@ -118,7 +120,7 @@ class Settings(BaseSettings):
                 raise MorticeError("Name a model: a Hugging Face Hub name or a folder.") from None
             if first["type"] == "extra_forbidden":
                 raise MorticeError(f"There is no setting {first['loc'][0]!r}.") from None
-            shown = "that" if name == "--api-key" else repr(first["input"])
+            shown = "empty" if name == "--api-key" else repr(first["input"])
             raise MorticeError(
                 f"{name} cannot be {shown}: {first['msg'][0].lower()}{first['msg'][1:]}."
             ) from None

@@ -54,9 +54,8 @@ def _last_words(error: BaseException) -> Failed:
 
 
 def main() -> None:
-    signal.signal(
-        signal.SIGINT, signal.SIG_IGN
-    )  # Ctrl-C reaches the whole group, and is the front's to handle
+    for number in signal.SIGINT, signal.SIGTERM:  # these may reach the whole group, and the front must drain
+        signal.signal(number, signal.SIG_IGN)
     gc.disable()
     threading.Thread(target=_exit_with_front, daemon=True).start()
     channel = Channel(int(sys.argv[1]))

@@ -1,5 +1,6 @@
 """Launches a step on the device without waiting for it, and reads its results later."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -44,6 +45,12 @@ class Runner:
             self.graphs = CpuGraphs(self._forward)
         else:
             self.graphs = CudaGraphs(max_sequences, lambda size: self._prepare([], size), self._forward)
+
+    def run_without_attention(self, row_counts: Iterable[int], width: int) -> None:
+        for count in row_counts:
+            zeros = self._builder.token_store.new_zeros(count)
+            hidden = self._model.forward(zeros, zeros, lambda layer, qkv: qkv[:, :width].contiguous(), None)
+            self._model.logits(hidden).cpu()
 
     def _prepare(self, step: list[Chunk], graph_size: int | None) -> Batch:
         batch = self._builder.build(step, graph_size)

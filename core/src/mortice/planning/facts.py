@@ -24,13 +24,12 @@ class ModelFacts:
         family = registry.families.choose(config.model_type)
         try:
             description = family.describe(config)
+            quantization = _quantization(getattr(config, "quantization_config", None))
         except Exception as error:
             reason = error if isinstance(error, ValueError) else one_line(error)
             raise MorticeError(f"This {family.name} model cannot be served: {reason}.") from error
         dtype = None if config.dtype is None else str(config.dtype).removeprefix("torch.")
-        return cls(
-            family.name, description, dtype, _quantization(getattr(config, "quantization_config", None))
-        )
+        return cls(family.name, description, dtype, quantization)
 
 
 def _quantization(config: dict[str, Any] | None) -> Quantization | None:
@@ -44,4 +43,4 @@ def _quantization(config: dict[str, Any] | None) -> Quantization | None:
         return Quantization(method, 4 + (8 if config.get("bnb_4bit_use_double_quant") else 32) / 64)
     if method in ("bitsandbytes", "fp8"):
         return Quantization(method, 8)
-    raise MorticeError(f"The checkpoint is quantised with {method!r}, which Mortice does not know.")
+    raise ValueError(f"quantisation by {method!r} is not supported")

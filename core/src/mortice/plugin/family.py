@@ -81,6 +81,17 @@ class ModelDescription:
     names: WeightNames = field(default_factory=WeightNames)
     float16_overflows: Literal["no", "sometimes", "yes"] = "no"
 
+    def __post_init__(self) -> None:
+        sizes = "vocab_size", "hidden_size", "mlp_size", "num_heads", "num_kv_heads", "head_dim", "num_layers"
+        optional = [("max_positions", self.max_positions), *(("a window", window) for window in self.windows)]
+        for name, size in [*((name, getattr(self, name)) for name in sizes), *optional]:
+            if size is not None and size < 1:
+                raise ValueError(f"{name} is {size}")
+        if self.num_heads % self.num_kv_heads:
+            raise ValueError(
+                f"its {self.num_kv_heads} KV heads do not divide its {self.num_heads} query heads"
+            )
+
     @property
     def num_layers(self) -> int:
         return len(self.windows)

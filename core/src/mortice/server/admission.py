@@ -6,6 +6,8 @@ from itertools import count
 from operator import index
 from typing import Any
 
+from msgspec.structs import replace
+
 from mortice.engine.messages import Request
 from mortice.errors import MorticeError, RequestError
 from mortice.request import SamplingParams
@@ -20,9 +22,12 @@ class Admission:
     ) -> None:
         """`eos_ids` is what each of the checkpoint's files says. Any of them ends a text."""
         self._vocab_size, self._ids = vocab_size, count()
-        self._eos = frozenset(
+        listed = [
             id for ids in eos_ids if ids is not None for id in (ids if isinstance(ids, list) else [ids])
-        )
+        ]
+        if wrong := [id for id in listed if not isinstance(id, int)]:
+            raise MorticeError(f"The checkpoint's eos_token_id holds {wrong[0]!r}, which is no token id.")
+        self._eos = frozenset(listed)
         defaults = {name: generation_config.get(name, value) for name, value in NEUTRAL.items()}
         if generation_config.get("do_sample") is False:
             defaults["temperature"] = 0.0
@@ -70,6 +75,10 @@ class Admission:
             stop_token_ids=stops if params.ignore_eos else stops | self._eos,
             priority=int(params.priority),
         )
+
+    def siblings(self, request: Request, count: int) -> list[Request]:
+        """`request`, and others that differ from it only in their seeds."""
+        return [replace(request, id=next(self._ids), seed=(request.seed + i) % 2**64) for i in range(count)]
 
     def _token_ids(self, values: Iterable[int], name: str) -> list[int]:
         try:

@@ -55,9 +55,17 @@ async def serve(settings: Settings, listener: socket.socket, process: EngineProc
         access_log=False,
         lifespan="off",
         ws="none",
-        timeout_graceful_shutdown=DRAIN_SECONDS,
+        timeout_graceful_shutdown=DRAIN_SECONDS + 2,
     )
-    server = uvicorn.Server(config)
+
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            if service.frontend is not None:  # so that what is still running ends with an error, not a cut
+                give_up = service.frontend.supervisor.give_up
+                asyncio.get_running_loop().call_later(DRAIN_SECONDS, give_up, "The server is shutting down.")
+            await super().shutdown(sockets)
+
+    server = Server(config)
 
     async def run_engine() -> None:
         try:

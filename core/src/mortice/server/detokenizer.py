@@ -1,41 +1,58 @@
 """Token ids into text as they come, and the cutting of that text at stop strings."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 CONTEXT_TOKENS = 4
+MAX_HELD_TOKENS = 12
 REPLACEMENT = "\ufffd"
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, context: Sequence[int] = ()) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, skipped: Container[int] = (), context: Sequence[int] = ()
+    ) -> None:
         """`context` is what the text continues, which decides whether its first token has a space."""
-        self._tokenizer, self._skip = tokenizer, skip_special_tokens
+        self._tokenizer, self._skipped = tokenizer, skipped
         self._held: list[int] = []
-        tail = list(context[-CONTEXT_TOKENS:])
-        while tail and REPLACEMENT in tokenizer.decode(tail, self._skip):
+        tail = [token for token in context[-CONTEXT_TOKENS:] if token not in skipped]
+        while tail and REPLACEMENT in self._decode(tail):
             del tail[0]
-        self._stream = DecodeStream(tail, self._skip)
+        self._stream = DecodeStream(tail, False)
+
+    def _decode(self, tokens: list[int]) -> str:
+        text: str = self._tokenizer.decode(tokens, False)
+        return text
 
     def add(self, token: int) -> str:
         """The text that `token` completes. Bytes of an unfinished character are held back."""
+        if token in self._skipped:
+            return ""
         self._held.append(token)
         try:
             text: str | None = self._stream.step(self._tokenizer, token)
         except Exception:
             # With byte fallback, a stray byte spoils the bytes before it, whose text has been sent.
-            self._stream = DecodeStream([], self._skip)
+            self._stream = DecodeStream([], False)
             return self.flush()
         if text:
             self._held.clear()
-        return text or ""
+            return text
+        return self._let_go() if len(self._held) > MAX_HELD_TOKENS else ""
+
+    def _let_go(self) -> str:
+        """Each step decodes all that is held, so a run of stray bytes is passed on, but for its end."""
+        held, whole = self._held, self._decode(self._held)
+        cuts = range(len(held) - CONTEXT_TOKENS, len(held))
+        cut = next((i for i in cuts if self._decode(held[:i]) + self._decode(held[i:]) == whole), len(held))
+        self._held, self._stream = [], DecodeStream([], False)
+        return self._decode(held[:cut]) + "".join(map(self.add, held[cut:]))
 
     def flush(self) -> str:
         held, self._held = self._held, []
-        text: str = self._tokenizer.decode(held, self._skip)
-        return text
+        return self._decode(held)
 
 
 class StopStrings:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
+from itertools import islice
 
 from mortice.engine.messages import Progress, Request
 from mortice.errors import RequestError
@@ -17,9 +18,10 @@ from mortice.server.detokenizer import Detokenizer, StopStrings
 from mortice.server.launcher import Launcher
 from mortice.server.process import EngineProcess
 from mortice.server.supervisor import Job, Supervisor
-from mortice.server.tokenizer import Tokenizer
+from mortice.server.tokenizer import Messages, Tokenizer
 from mortice.settings import Settings, read_text_file
 
+PARTS_AT_A_TIME = 64
 Parts = list[tuple[int, Completion]]
 """What is new, with the number of the choice that it belongs to."""
 
@@ -56,43 +58,65 @@ class Frontend:
             raise RequestError("This checkpoint has no tokenizer, so it takes and gives only token ids.")
         return self._tokenizer
 
-    def check(self, prompt: Sequence[int], params: SamplingParams, continues_prompt: bool) -> Choice:
+    def prompt_choices(self, prompt: str | Sequence[int], params: SamplingParams, n: int = 1) -> list[Choice]:
+        """`n` continuations of a text or of token ids."""
+        ids = self.tokenizer.encode(prompt, self._context) if isinstance(prompt, str) else prompt
+        return self._choices(ids, params, n, continues_prompt=True)
+
+    def chat_choices(
+        self, messages: Messages, params: SamplingParams, n: int = 1, add_generation_prompt: bool = True
+    ) -> list[Choice]:
+        ids = self.tokenizer.encode_chat(messages, self._context, add_generation_prompt)
+        return self._choices(ids, params, n, continues_prompt=False)
+
+    @property
+    def _context(self) -> int:
+        return self.supervisor.engine.max_model_len
+
+    def _choices(
+        self, ids: Sequence[int], params: SamplingParams, n: int, continues_prompt: bool
+    ) -> list[Choice]:
         if params.stop_strings and self._tokenizer is None:
             raise RequestError("This checkpoint has no tokenizer, so stop strings cannot be found.", "stop")
-        return Choice(
-            self._admission.admit(prompt, params, self.supervisor.engine.max_model_len),
-            params,
-            continues_prompt,
-        )
+        requests = self._admission.siblings(self._admission.admit(ids, params, self._context), n)
+        return [Choice(request, params, continues_prompt) for request in requests]
 
-    async def stream(self, choices: Sequence[Choice], each_token: bool = True) -> AsyncGenerator[Parts]:
-        """Run the choices together. Closing the stream aborts those that have not ended."""
-        wake = asyncio.Event()
-        # Where nobody waits for single tokens, they are turned into text in one go at the end.
-        open_ = {
-            index: _Reader(
-                choice, Job(choice.request, wake, each_token or bool(choice.params.stop)), self._tokenizer
-            )
-            for index, choice in enumerate(choices)
-        }
+    async def stream(
+        self, choices: Sequence[Choice], at_once: int | None = None, each_token: bool = True
+    ) -> AsyncGenerator[Parts]:
+        """Run the choices, at most `at_once` at a time. Closing the stream aborts those still running."""
+        wake, unstarted = asyncio.Event(), enumerate(choices)
+        open_: dict[int, _Reader] = {}
+
+        def start(count: int | None) -> None:
+            for index, choice in islice(unstarted, count):
+                # Where nobody waits for single tokens, they are turned into text in one go at the end.
+                job = Job(choice.request, wake, each_token or bool(choice.params.stop))
+                open_[index] = _Reader(choice, job, self._tokenizer)
+                self.supervisor.submit(job)
+
         try:
-            for reader in open_.values():
-                self.supervisor.submit(reader.job)
+            start(at_once)
             while open_:
                 await wake.wait()
                 wake.clear()
-                parts = [(i, part) for i, reader in open_.items() if reader.job.due for part in reader.read()]
-                for index, part in parts:
-                    if part.finish_reason:
-                        self.supervisor.abort(open_.pop(index).job)
-                yield parts
+                due = [(index, reader) for index, reader in open_.items() if reader.job.due]
+                backlog = ((index, part) for index, reader in due for part in reader.read())
+                while parts := list(islice(backlog, PARTS_AT_A_TIME)):
+                    for index, part in parts:
+                        if part.finish_reason:
+                            self.supervisor.abort(open_.pop(index).job)
+                            start(1)
+                    yield parts
+                    if len(parts) == PARTS_AT_A_TIME:
+                        await asyncio.sleep(0)  # a slow client's backlog must not hold up the others
         finally:
             for reader in open_.values():
                 self.supervisor.abort(reader.job)
 
-    async def complete(self, choices: Sequence[Choice]) -> list[Completion]:
+    async def complete(self, choices: Sequence[Choice], at_once: int | None = None) -> list[Completion]:
         completions = [Completion(choice.request.prompt) for choice in choices]
-        async with aclosing(self.stream(choices, each_token=False)) as stream:
+        async with aclosing(self.stream(choices, at_once, each_token=False)) as stream:
             async for parts in stream:
                 for index, part in parts:
                     completions[index].extend(part)
@@ -121,9 +145,10 @@ class _Reader:
     def __init__(self, choice: Choice, job: Job, tokenizer: Tokenizer | None) -> None:
         self.job = job
         params, context = choice.params, choice.request.prompt if choice.continues_prompt else ()
-        self._text = (
-            None if tokenizer is None else Detokenizer(tokenizer.backend, params.skip_special_tokens, context)
-        )
+        self._text = None
+        if tokenizer is not None:
+            skipped = tokenizer.special_ids if params.skip_special_tokens else ()
+            self._text = Detokenizer(tokenizer.backend, skipped, context)
         self._stops = StopStrings(params.stop_strings)
         self._cached_tokens: int | None = None
 

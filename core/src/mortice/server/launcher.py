@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -18,6 +19,7 @@ from mortice.server.process import EngineLost, EngineProcess
 from mortice.settings import Settings
 
 log = logging.getLogger("mortice")
+MAX_RESTARTS = 8
 M = TypeVar("M", bound=ToFront)
 
 
@@ -26,7 +28,6 @@ class RunningEngine:
     process: EngineProcess
     plan: Plan
     max_model_len: int
-    cache_tokens: int
 
 
 async def _expect(process: EngineProcess, kind: type[M]) -> M:
@@ -43,32 +44,42 @@ class Launcher:
         """What each plugin or other part did wrong. No later engine uses it."""
         self._settings, self._registry, self._checkpoint, self._facts = settings, registry, checkpoint, facts
         self._shown: object = None
+        self._has_served = False
 
-    async def launch(self, process: EngineProcess | None = None) -> RunningEngine:
-        """Each attempt has a new process, since a CUDA fault poisons its own. `process` is for the first."""
+    async def launch(
+        self, process: EngineProcess | None = None, without: Mapping[str, str] = {}
+    ) -> RunningEngine:
+        """Each attempt has a new process, since a CUDA fault poisons its own.
+
+        `process` is for the first attempt. `without` leaves out more parts, for this engine only.
+        """
+        retries = 0
         while True:
             process = process or EngineProcess(self._settings.device, self._settings.hang_timeout)
             try:
-                return await self._attempt(process)
+                return await self._attempt(process, self.failures | dict(without))
             except EngineLost as lost:
-                reason = str(lost).rstrip(".")
+                failure = f"failed in {lost.stage.doing}: {lost}"
                 if lost.final:
-                    raise MorticeError(f"{reason}.") from None
-                if not lost.stage.suspects:
-                    raise MorticeError(f"The engine failed in {lost.stage.doing}: {reason}.") from None
-                for suspect in lost.stage.suspects:
-                    self.failures[suspect] = f"failed in {lost.stage.doing}: {reason}"
-                    log.warning("%s %s.", suspect, self.failures[suspect])
+                    raise MorticeError(f"{lost}.") from None
+                if self._has_served and (lost.killed or not lost.stage.suspects) and retries < MAX_RESTARTS:
+                    retries += 1
+                    log.warning("The new engine %s. Trying again.", failure)
+                elif lost.stage.suspects:
+                    self.failures |= dict.fromkeys(lost.stage.suspects, failure)
+                    log.warning("%s %s.", " and ".join(lost.stage.suspects), failure)
+                else:
+                    raise MorticeError(f"The engine {failure}.") from None
             except BaseException:
                 process.stop()
                 raise
             process = None
 
-    async def _attempt(self, process: EngineProcess) -> RunningEngine:
+    async def _attempt(self, process: EngineProcess, failures: Mapping[str, str]) -> RunningEngine:
         settings = self._settings
         await process.connect()
         device = (await _expect(process, Hello)).device
-        plan = make_plan(self._facts, device, settings, self._registry, self.failures)
+        plan = make_plan(self._facts, device, settings, self._registry, failures)
         if not plan.servable:
             raise MorticeError(" ".join(plan.problems))
         self._show(plan)
@@ -92,15 +103,16 @@ class Launcher:
             process.pid, " and ".join(plan.plugins), ready.max_model_len, ready.cache_tokens,
         )  # fmt: skip
         # Requests are accepted against these, so a later engine must match them.
-        self._settings = settings.model_copy(
-            update={"max_model_len": ready.max_model_len, "dtype": plan.dtype}
-        )
-        return RunningEngine(process, plan, ready.max_model_len, ready.cache_tokens)
+        pinned: dict[str, object] = {"max_model_len": ready.max_model_len, "dtype": plan.dtype}
+        if ready.cache_tokens < 2 * ready.max_model_len:
+            # Memory barely holds the context, so another plugin's workspace must come out of the margin.
+            pinned |= {"kv_cache_tokens": ready.cache_tokens, "memory_fraction": None}
+        self._settings, self._has_served = settings.model_copy(update=pinned), True
+        return RunningEngine(process, plan, ready.max_model_len)
 
     def _show(self, plan: Plan) -> None:
-        if (choices := (plan.plugins, plan.ops, plan.graphs)) != self._shown and log.isEnabledFor(
-            logging.INFO
-        ):
+        choices = plan.plugins, plan.ops, plan.graphs
+        if choices != self._shown and log.isEnabledFor(logging.INFO):
             console = Console(width=110, color_system=None)
             with console.capture() as captured:
                 console.print(as_table(plan))

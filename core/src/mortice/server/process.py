@@ -25,9 +25,10 @@ _decoder = msgspec.msgpack.Decoder(ToFront)
 class EngineLost(Exception):
     """The engine has failed, died or hung, and is gone."""
 
-    def __init__(self, reason: str, stage: Stage, final: bool = False) -> None:
-        super().__init__(reason)
-        self.stage, self.final = stage, final
+    def __init__(self, reason: str, stage: Stage, final: bool = False, killed: bool = False) -> None:
+        """`killed` means from outside, and so by no fault of a plugin's."""
+        super().__init__(reason.rstrip("."))
+        self.stage, self.final, self.killed = stage, final, killed
 
 
 class EngineProcess:
@@ -67,7 +68,9 @@ class EngineProcess:
                 (size,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
                 message: ToFront = _decoder.decode(await self._reader.readexactly(size))
             except (asyncio.IncompleteReadError, ConnectionError):
-                raise EngineLost(self._cause_of_death(), self._stage) from None
+                cause = self._cause_of_death()
+                killed = self._process.returncode == -signal.SIGKILL and not self._hung
+                raise EngineLost(cause, self._stage, killed=killed) from None
             if isinstance(message, Failed):
                 log.debug("The engine failed:\n%s", message.traceback)
                 self.stop()

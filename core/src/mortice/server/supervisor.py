@@ -6,6 +6,7 @@ plugin is tried: should the request get on there, the plugin was at fault, and o
 """
 
 import asyncio
+import contextlib
 import logging
 import time
 
@@ -13,16 +14,15 @@ import msgspec
 
 from mortice.engine.messages import Progress, Request, Results, Stage, Work
 from mortice.errors import EngineError, MorticeError
-from mortice.server.launcher import Launcher, RunningEngine
+from mortice.server.launcher import MAX_RESTARTS, Launcher, RunningEngine
 from mortice.server.process import STEP_SECONDS, EngineLost
 
 log = logging.getLogger("mortice")
 SUSPECT_CRASHES = 2
 CLEARING_TOKENS = 4
 """Tokens that show a request to be past its crash. Recomputing alone can yield one or two."""
-MAX_RESTARTS = 8
-"""In a row, with no request coming to an end and no engine living for `STEADY_SECONDS`."""
 STEADY_SECONDS = 600
+"""Restarts are counted anew after an engine has lived this long, or a request has ended."""
 
 
 class Job:
@@ -36,6 +36,7 @@ class Job:
         self.output: list[int] = []
         self.scored = 0
         self.crashes = 0
+        self.abandoned = False
         self.cleared_at = 0
         """The length of output at which its crashes are forgotten."""
 
@@ -62,12 +63,12 @@ class Supervisor:
         self._aborts: list[int] = []
         self._flush_due = False
         self._suspect: Job | None = None
-        self._accused: list[str] = []
+        self._accused: dict[str, str] = {}
         """Plugins that are left out until the suspect shows who was at fault."""
         self._restarts = 0
         self._fatal: str | None = None
         self.task = asyncio.create_task(self._supervise())
-        """Ends only with the error that made it give up."""
+        """Ends only when it has given up."""
 
     def submit(self, job: Job) -> None:
         if self._fatal is not None:
@@ -76,7 +77,9 @@ class Supervisor:
         self._flush_soon()
 
     def abort(self, job: Job) -> None:
-        if job.request.id in self._jobs:
+        if job is self._suspect and self._accused:
+            job.abandoned = True  # only this request can show whether the plugin was at fault
+        elif job.request.id in self._jobs:
             if job.request.id not in self._held:
                 self._aborts.append(job.request.id)
             self._forget(job)
@@ -85,7 +88,7 @@ class Supervisor:
     async def close(self) -> None:
         self.task.cancel()
         await asyncio.gather(self.task, return_exceptions=True)
-        self._give_up("The engine has been shut down.")
+        self.give_up("The engine has been shut down.")
 
     def _flush_soon(self) -> None:
         """Whatever comes in one turn of the event loop reaches the engine together."""
@@ -114,11 +117,13 @@ class Supervisor:
                 try:
                     await self._relay()
                 except EngineLost as lost:
+                    if self._fatal is not None:
+                        return
                     self.ready = False
                     self._restarts = 1 if time.monotonic() - started > STEADY_SECONDS else self._restarts + 1
-                    await self._recover(str(lost).rstrip("."))
+                    await self._recover(str(lost))
         except Exception as error:
-            self._give_up(str(error))
+            self.give_up(str(error))
             raise
 
     async def _relay(self) -> None:
@@ -149,18 +154,22 @@ class Supervisor:
             job.output.append(progress.token)
         if progress.prompt_logprobs:
             job.scored += len(progress.prompt_logprobs)
-        if job.crashes and len(job.output) >= job.cleared_at:
+        if job.crashes and (progress.finish or len(job.output) >= job.cleared_at):
             job.crashes = 0
-            self._release(job)
+            if job is self._suspect:
+                self._launcher.failures |= self._accused
+                self._release(job)
         if progress.finish:
             self._restarts = 0
             self._forget(job)
+        elif job.abandoned:
+            self.abort(job)
         if progress.finish or job.wake_each_token:
             job.notify()
 
     def _release(self, job: Job) -> None:
         if job is self._suspect:
-            self._suspect, self._accused = None, []
+            self._suspect, self._accused = None, {}
             self._flush_soon()
 
     def _forget(self, job: Job) -> None:
@@ -175,7 +184,7 @@ class Supervisor:
         job.notify()
         self._forget(job)
 
-    def _give_up(self, message: str) -> None:
+    def give_up(self, message: str) -> None:
         self.ready, self._fatal = False, message
         self.engine.process.stop()
         for job in list(self._jobs.values()):
@@ -190,24 +199,24 @@ class Supervisor:
                 job.crashes, job.cleared_at = job.crashes + 1, len(job.output) + CLEARING_TOKENS
         self._held, self._aborts = dict(self._jobs), []
 
-        if (suspect := self._suspect) is not None:
-            replaceable = [
-                choice.plugin for choice in self.engine.plan.attention if choice.plugin and choice.fallbacks
-            ]
-            if replaceable and not self._accused:
-                accused = self._accused = list(dict.fromkeys(replaceable))
-                log.warning(
-                    "Leaving %s out, to see whether it or a request is at fault.", " and ".join(accused)
-                )
-                self._launcher.failures |= dict.fromkeys(accused, f"failed under load: {reason}")
-                try:
-                    self.engine, self.ready = await self._launcher.launch(), True
-                    return
-                except MorticeError:
-                    self._accused = accused
-            for plugin in self._accused:
-                del self._launcher.failures[plugin]
+        if self._suspect is not None and not await self._try_next_plugin(reason):
             log.warning("A request keeps stopping the engine, and has been failed.")
-            self._accused, self._restarts = [], 0
-            self._fail(suspect, f"This request stopped the engine each time that it ran: {reason}.")
-        self.engine, self.ready = await self._launcher.launch(), True
+            self._restarts = 0
+            self._fail(self._suspect, f"This request stopped the engine each time that it ran: {reason}.")
+        if not self.ready:
+            self.engine, self.ready = await self._launcher.launch(), True
+
+    async def _try_next_plugin(self, reason: str) -> bool:
+        """Start an engine without the plugins that the suspect fell on, unless that has been tried."""
+        replaceable = [
+            choice.plugin for choice in self.engine.plan.attention if choice.plugin and choice.fallbacks
+        ]
+        if self._accused or not replaceable:
+            return False
+        self._accused = dict.fromkeys(replaceable, f"failed under load: {reason}")
+        log.warning(
+            "Leaving %s out, to see whether it or a request is at fault.", " and ".join(self._accused)
+        )
+        with contextlib.suppress(MorticeError):
+            self.engine, self.ready = await self._launcher.launch(without=self._accused), True
+        return self.ready

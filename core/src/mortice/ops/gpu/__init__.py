@@ -11,15 +11,11 @@ from mortice.ops.gpu import linear, rows, sampling
 from mortice.ops.layers import Linear, Norm
 from mortice.ops.reference import TorchOps
 
-KNOBS: dict[str, Any] = {
-    "overlap": 1,
-    "tile": 8192,
-    "per_thread": 64,
-    "few": 16,
-    "few_ctas": 128,
-    "few_tile": 8192,
-    "stages": 4,
-}
+FEW_ROWS = 16
+"""Up to here a product waits on memory, and one fused kernel stands for cuBLAS and two others."""
+TILE_ELEMENTS = 8192
+"""Weights that a program holds at a time."""
+MIN_PROGRAMS = 128
 MAX_HELD_INPUTS = 32768
 SAMPLE_BLOCK = 4096
 
@@ -38,12 +34,10 @@ class GpuOps(TorchOps):
         # Triton's interpreter, on a CPU, runs what an sm89 would.
         self._capability = capability or 89
         self._overlap = (
-            {"OVERLAP": KNOBS["overlap"], "launch_pdl": True}
-            if self._capability >= 90 and KNOBS["overlap"]
-            else {"OVERLAP": 0}
+            {"OVERLAP": True, "launch_pdl": True} if self._capability >= 90 else {"OVERLAP": False}
         )
         # Triton has no tensor cores before sm80, and exact float32 has none at all.
-        self._few_rows = KNOBS["few"] if self._capability >= 80 and dtype != torch.float32 else 1
+        self._few_rows = FEW_ROWS if self._capability >= 80 and dtype != torch.float32 else 1
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         self._run(kernel, grid, *arguments, **options, **self._overlap, enable_fp_fusion=True)
@@ -72,23 +66,15 @@ class GpuOps(TorchOps):
         shape = layer.inputs, layer.outputs, layer.activation, layer.gated, add
         if count == 1:
             depth = next_power_of_2(max(8, layer.inputs))
-            width = max(1 + layer.gated, KNOBS["tile"] // depth)
+            width = max(1 + layer.gated, TILE_ELEMENTS // depth)
             normed = (None, 0.0) if norm is None else (norm.weight, norm.eps)
-            grid, warps = (cdiv(weight_rows, width),), _warps(width * depth, KNOBS["per_thread"])
+            grid, warps = (cdiv(weight_rows, width),), _warps(width * depth, per_thread=64)
             self._launch(linear.one_row, grid, *tensors, *normed, *shape, width, depth, num_warps=warps)
         else:
-            width = max(16, min(64, next_power_of_2(weight_rows // KNOBS["few_ctas"] + 1) // 2))
-            height = max(16, next_power_of_2(count))
-            tile = height, width, KNOBS["few_tile"] // max(width, height)
-            self._launch(
-                linear.few_rows,
-                (cdiv(weight_rows, width),),
-                *tensors,
-                count,
-                *shape,
-                *tile,
-                num_stages=KNOBS["stages"],
-            )
+            width = max(16, min(64, next_power_of_2(weight_rows // MIN_PROGRAMS + 1) // 2))
+            tile = FEW_ROWS, width, TILE_ELEMENTS // width
+            grid = (cdiv(weight_rows, width),)
+            self._launch(linear.few_rows, grid, *tensors, count, *shape, *tile, num_stages=4)
         return out
 
     def linear(self, x: Tensor, layer: Linear, norm: Norm | None = None) -> Tensor:

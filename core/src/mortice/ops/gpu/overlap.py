@@ -12,9 +12,6 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 @triton.jit
 def await_inputs(OVERLAP: tl.constexpr) -> None:
     """Before this, a kernel must write nothing, and read nothing that a step writes."""
-    if OVERLAP == 1:
-        gdc_launch_dependents()
-        gdc_wait()
-    if OVERLAP == 2:
+    if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()

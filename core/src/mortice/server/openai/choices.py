@@ -45,7 +45,7 @@ class TextChoice:
         if self._pieces is None:
             # Offsets count from the start of the prompt, whether or not it is echoed.
             self._offset = 0 if echoed else len(self._prompt_text())
-            self._pieces = Detokenizer(tokenizer.backend, False, () if echoed else prompt)
+            self._pieces = Detokenizer(tokenizer.backend, (), () if echoed else prompt)
         entries: list[Logprobs | None] = (
             [None, *self._prompt_logprobs, *part.logprobs] if echoed else [*part.logprobs]
         )

@@ -1,14 +1,23 @@
 """OpenAI's request bodies. A parameter that is not listed here is refused, since it may change the output."""
 
-from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, StrictInt, Tag, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    NonNegativeInt,
+    StrictInt,
+    Tag,
+    model_validator,
+)
 
 from mortice.errors import RequestError
-from mortice.request import SamplingParams
+from mortice.request import MAX_LOGPROBS, SamplingParams
 
 MAX_CHOICES = 1024
+MAX_MESSAGES = 8192
 FAIL_FAST = Field(fail_fast=True)
 """A long list of wrong items costs one error, not one each."""
 TokenIds = Annotated[list[StrictInt], FAIL_FAST]
@@ -70,11 +79,9 @@ class Generation(_Strict):
     skip_special_tokens: bool = True
     priority: int = 0
 
-    def _each_choice(self, **own: Any) -> list[SamplingParams]:
+    def _params(self, **own: Any) -> SamplingParams:
         shared = Generation.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
-        params = SamplingParams(**{name: getattr(self, name) for name in shared} | own)
-        seed = params.seed
-        return [params if seed is None else replace(params, seed=(seed + i) % 2**64) for i in range(self.n)]
+        return SamplingParams(**{name: getattr(self, name) for name in shared} | own)
 
 
 def _prompt_form(prompt: Any) -> str:
@@ -101,7 +108,7 @@ class CompletionRequest(Generation):
     ]
     max_tokens: int | None = 16
     echo: bool = False
-    logprobs: int | None = None
+    logprobs: StrictInt | None = None
 
     def prompts(self) -> list[str | list[int]]:
         prompts: Any = [self.prompt] if _prompt_form(self.prompt) in ("text", "ids") else self.prompt
@@ -109,47 +116,34 @@ class CompletionRequest(Generation):
             raise RequestError(f"One request may ask for {MAX_CHOICES} choices in all.", "prompt")
         return list(prompts)
 
-    def each_choice(self) -> list[SamplingParams]:
-        return self._each_choice(logprobs=self.logprobs, prompt_logprobs=self.logprobs if self.echo else None)
-
-
-class TextPart(_Strict):
-    IGNORED = ("cache_control",)
-    type: Literal["text"]
-    text: str
+    def params(self) -> SamplingParams:
+        return self._params(logprobs=self.logprobs, prompt_logprobs=self.logprobs if self.echo else None)
 
 
 class Message(_Strict):
     NO_EFFECT: ClassVar[dict[str, Any]] = {"tool_calls": [], "annotations": []}
 
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | Annotated[list[TextPart], FAIL_FAST]
+    content: str | Annotated[list[dict[str, Any]], FAIL_FAST]
     name: str | None = None
-
-    def for_template(self) -> dict[str, str]:
-        text = (
-            self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-        )
-        named = {} if self.name is None else {"name": self.name}
-        return {"role": "system" if self.role == "developer" else self.role, "content": text, **named}
 
 
 class ChatRequest(Generation):
     NO_EFFECT: ClassVar[dict[str, Any]] = {
         "tools": [],
-        "tool_choice": "none",
         "response_format": {"type": "text"},
         "modalities": ["text"],
     }
 
-    messages: Annotated[list[Message], FAIL_FAST]
-    max_completion_tokens: int | None = None
+    messages: Annotated[list[Message], Field(fail_fast=True, max_length=MAX_MESSAGES)]
+    tool_choice: Literal["none", "auto"] = "none"  # with no tools, neither asks for anything
+    max_completion_tokens: NonNegativeInt | None = None
     logprobs: bool = False
-    top_logprobs: int = 0
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
     add_generation_prompt: bool = True
 
-    def each_choice(self) -> list[SamplingParams]:
+    def params(self) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        return self._each_choice(max_tokens=limit, logprobs=self.top_logprobs if self.logprobs else None)
+        return self._params(max_tokens=limit, logprobs=self.top_logprobs if self.logprobs else None)

@@ -4,10 +4,10 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from itertools import product
 
 from fastapi import APIRouter, HTTPException, Request, Response
 
+from mortice.errors import RequestError
 from mortice.request import Completion
 from mortice.server.frontend import Choice, Frontend
 from mortice.server.openai.choices import ChatChoice, Json, TextChoice
@@ -16,6 +16,7 @@ from mortice.server.openai.requests import ChatRequest, CompletionRequest, Gener
 from mortice.server.replies import EventStream, JsonReply, json_when_done
 from mortice.server.service import Service, off_the_loop
 
+MAX_SCORES = 2**21
 Writers = Sequence[TextChoice | ChatChoice]
 
 
@@ -58,15 +59,14 @@ def router(service: Service) -> APIRouter:
 
     @routes.post("/completions")
     async def complete(body: CompletionRequest, request: Request) -> Response:
-        frontend, prompts, each = frontend_for(body.model), body.prompts(), body.each_choice()
+        frontend, prompts, params = frontend_for(body.model), body.prompts(), body.params()
 
         def check() -> list[Choice]:
-            encoded = [frontend.tokenizer.encode(one) if isinstance(one, str) else one for one in prompts]
             return [
-                frontend.check(ids, params, continues_prompt=True) for ids, params in product(encoded, each)
+                choice for prompt in prompts for choice in frontend.prompt_choices(prompt, params, body.n)
             ]
 
-        choices = await off_the_loop(check, len(await request.body()) * body.n)
+        choices = await off_the_loop(check, len(await request.body()) * len(prompts))
         writers = [
             TextChoice(frontend, i, prompts[i // body.n], body.echo, body.logprobs is not None)
             for i in range(len(choices))
@@ -75,19 +75,34 @@ def router(service: Service) -> APIRouter:
 
     @routes.post("/chat/completions")
     async def chat(body: ChatRequest, request: Request) -> Response:
-        frontend, each = frontend_for(body.model), body.each_choice()
+        frontend, params = frontend_for(body.model), body.params()
 
         def check() -> list[Choice]:
-            messages = [message.for_template() for message in body.messages]
-            ids = frontend.tokenizer.encode_chat(messages, body.add_generation_prompt)
-            return [frontend.check(ids, params, continues_prompt=False) for params in each]
+            messages = [message.model_dump(exclude_none=True) for message in body.messages]
+            return frontend.chat_choices(messages, params, body.n, body.add_generation_prompt)
 
-        choices = await off_the_loop(check, len(await request.body()) * body.n)
+        choices = await off_the_loop(check, len(await request.body()))
         writers = [ChatChoice(frontend, i, body.stream, body.logprobs) for i in range(body.n)]
         head = envelope("chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
         return await _answer(request, body, frontend, choices, writers, head)
 
     return routes
+
+
+def _check_size(choices: list[Choice]) -> None:
+    def entries(tokens: int, alternatives: int | None) -> int:
+        return 0 if alternatives is None else tokens * (alternatives + 1)
+
+    requests = [choice.request for choice in choices]
+    most = sum(
+        entries(len(r.prompt), r.prompt_logprobs) + entries(r.max_tokens, r.logprobs) for r in requests
+    )
+    if most > MAX_SCORES:
+        raise RequestError(
+            f"The reply could hold {most:,} log-probabilities, and the limit is {MAX_SCORES:,}: "
+            "ask for fewer choices, tokens or alternatives.",
+            "logprobs",
+        )
 
 
 def _usage(choices: list[Choice], n: int, generated: int, cached: Sequence[int]) -> Json:
@@ -109,8 +124,12 @@ async def _answer(
     writers: Writers,
     head: Json,
 ) -> Response:
+    _check_size(choices)
+    # One request's choices leave half of the engine to the others.
+    at_once = max(1, frontend.supervisor.engine.plan.context.max_sequences // 2)
+
     async def whole() -> Json:
-        done: list[Completion] = await frontend.complete(choices)
+        done: list[Completion] = await frontend.complete(choices, at_once)
         usage = _usage(
             choices, body.n, sum(len(one.token_ids) for one in done), [one.cached_tokens for one in done]
         )
@@ -124,7 +143,7 @@ async def _answer(
     async def events() -> AsyncGenerator[list[Json]]:
         with_usage, generated, cached = body.stream_options.include_usage, 0, [0] * len(choices)
         chunk = head | {"usage": None} if with_usage else head
-        async with aclosing(frontend.stream(choices)) as stream:
+        async with aclosing(frontend.stream(choices, at_once)) as stream:
             async for parts in stream:
                 written = []
                 for index, part in parts:
