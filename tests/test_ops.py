@@ -134,3 +134,7 @@ def test_ops_on_a_gpu(name, dtype):
 @pytest.mark.parametrize("name", ["gpu", "torch"])
 def test_sampling_on_a_gpu(name):
     ops_checks.check_sampling(name, "cuda:0", rows=100, size=50257)
+
+
+def test_a_thread_that_never_runs_has_its_share_taken_over():
+    run(ops_checks.__file__, "cpu", "float32", OMP_THREAD_LIMIT="1")

@@ -1,6 +1,8 @@
 """Packs a step into one buffer on the host, and uploads it in one copy to fixed addresses."""
 
+import math
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate, cycle
 
 import numpy as np
@@ -81,7 +83,13 @@ class BatchBuilder:
         )
         self._staging = cycle([(tensor, tensor.numpy()) for tensor in staging])
         self._inputs = torch.zeros(tokens, dtype=torch.int32, device=device)
+        self._on_device = lru_cache(256)(self._slice)  # making views costs more than filling them
         self._graph_table = torch.zeros(self._tables.shape, dtype=torch.int32, device=device)
+
+    def _slice(self, name: str, *shape: int) -> Tensor:
+        start = self._starts[name]
+        words = self.token_store[start : start + math.prod(shape)].view(shape)
+        return words.view(torch.float32) if name == "controls" else words
 
     def build(self, step: list[Chunk], graph_size: int | None = None) -> Batch:
         staged, host = next(self._staging)
@@ -96,9 +104,6 @@ class BatchBuilder:
             if padding and padded_with is not None:
                 host[start + size : start + size + padding] = padded_with
             return host[start : start + size]
-
-        def on_device(name: str, size: int) -> Tensor:
-            return self.token_store[self._starts[name] : self._starts[name] + size]
 
         total, sequences, ends = len(tokens), count + padding, starts + sizes
         offsets = field("offsets", sequences + 1)
@@ -133,29 +138,29 @@ class BatchBuilder:
         if not self._on_cpu:
             used = slice(self._starts["tokens"], self._starts["table"] + table.size)
             self.token_store[used].copy_(staged[used], non_blocking=True)
-        device_table = on_device("table", table.size).view(table.shape)
+        device_table = self._on_device("table", *table.shape)
         if graph_size:
             self._graph_table[:sequences, :width] = device_table
             device_table = self._graph_table[:sequences]
         inputs = self._inputs[: total + padding]
-        torch.index_select(self.token_store, 0, on_device("sources", total + padding), out=inputs)
+        torch.index_select(self.token_store, 0, self._on_device("sources", total + padding), out=inputs)
         return Batch(
             tokens=inputs,
-            positions=on_device("positions", total + padding),
-            slots=on_device("slots", total + padding),
-            last_rows=None if total == count else on_device("last_rows", count),
+            positions=self._on_device("positions", total + padding),
+            slots=self._on_device("slots", total + padding),
+            last_rows=None if total == count else self._on_device("last_rows", count),
             attention=AttentionBatch(
-                query_offsets=on_device("offsets", sequences + 1),
-                kv_lengths=on_device("lengths", sequences),
+                query_offsets=self._on_device("offsets", sequences + 1),
+                kv_lengths=self._on_device("lengths", sequences),
                 page_table=device_table,
                 host_query_offsets=offsets,
                 host_kv_lengths=field("lengths", sequences),
                 host_page_table=table,
                 graphed=bool(graph_size),
             ),
-            controls=on_device("controls", controls.size).view(torch.float32).view(controls.shape),
+            controls=self._on_device("controls", *controls.shape),
             all_greedy=all_greedy,
-            adjusted=on_device("adjusted", 2 * len(adjusted)).view(-1, 2) if adjusted else None,
+            adjusted=self._on_device("adjusted", len(adjusted), 2) if adjusted else None,
         )
 
     def _read_sequences(self, step: list[Chunk]) -> tuple[list[int], dict[int, int]]:

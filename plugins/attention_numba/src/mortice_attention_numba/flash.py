@@ -204,12 +204,13 @@ def _attend(
             end = min(block + KEY_BLOCK, share_end, _visible(job, task, top + rows - 1)[1])
             if first >= end:
                 continue
+            step = 0 if top else LANES  # later rows find the block in the cache
             start, stop = first // PANEL * PANEL, -(-end // PANEL) * PANEL
 
             for key in range(start, stop, PANEL):
                 keys, a, c = _panel(job, task, k_cache, key, 1), queries + top * width, scores + (key - start)
-                ahead, further = _prefetched(job, task, element, start, stop, key)
-                multiply(rows, c, KEY_BLOCK, a, width, keys, job.page_size, dim, False, ahead, further, LANES)
+                ahead, further = (keys, keys) if top else _prefetched(job, task, element, start, stop, key)
+                multiply(rows, c, KEY_BLOCK, a, width, keys, job.page_size, dim, False, ahead, further, step)
             for row in range(rows):
                 at, own = row * KEY_BLOCK, state + (top + row) * state_stride
                 _soften(job, task, top + row, scores + at, weights + at, own, start, stop - start)
@@ -217,7 +218,10 @@ def _attend(
             # Only keys that some row sees are multiplied: any other value may be NaN.
             for key in range(start, stop, PANEL):
                 panel = _panel(job, task, v_cache, key, dim)
-                ahead, further = _prefetched(job, task, element, start, stop, key + stop - start)
+                place = key + stop - start
+                ahead, further = (
+                    (panel, panel) if top else _prefetched(job, task, element, start, stop, place)
+                )
                 skip = max(first - key, 0)
                 depth, a = min(end - key, PANEL) - skip, weights + (key + skip - start)
                 for column in range(0, dim, PANEL):
@@ -242,7 +246,7 @@ def _attend(
                         True,
                         ahead + done,
                         further + done,
-                        LANES,
+                        step,
                     )
 
 

@@ -3,8 +3,9 @@
 Everything compiles for any x86-64 or Arm processor, and uses the widest instructions found.
 """
 
+from mortice.plugin.simd.compiling import compiled
 from mortice.plugin.simd.host import LANES, PANEL, TILE_ROWS
-from mortice.plugin.simd.kernels import compiled, thread_count, threaded
+from mortice.plugin.simd.kernels import threaded
 from mortice.plugin.simd.pointers import (
     ELEMENTS,
     F32,
@@ -17,6 +18,7 @@ from mortice.plugin.simd.pointers import (
     stack_floats,
     take_ticket,
 )
+from mortice.plugin.simd.threads import thread_count
 from mortice.plugin.simd.tiles import multiply, multiply_packed
 from mortice.plugin.simd.vectors import (
     LOG2_E,

@@ -1,71 +1,72 @@
-"""Decorators that compile kernels, cache them on disk and spread them over threads."""
+"""Turns a Python function into a kernel whose work is shared among threads."""
 
-import contextlib
-import hashlib
 import inspect
+import struct
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from types import FunctionType
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec
 
 import numba
-import torch
-from numba import prange
+import numpy as np
+from numba import types
+
+from mortice.plugin.simd import emit
+from mortice.plugin.simd.compiling import cached, compiled
+from mortice.plugin.simd.pointers import intrinsic
+from mortice.plugin.simd.threads import run
 
 P = ParamSpec("P")
-R = TypeVar("R")
-RECORDING: ContextVar[list[tuple[Any, int, tuple[Any, ...]]] | None] = ContextVar("recording", default=None)
+RECORDING: ContextVar[list[bytes] | None] = ContextVar("recording", default=None)
+_worker: Any = None
+_arguments: Any = None
 
 
-def compiled(function: Callable[P, R]) -> Callable[P, R]:
-    """Compile a function that kernels call."""
-    options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    dispatcher: Callable[P, R] = numba.njit(**options)(function)
-    return dispatcher
+def _entry(share: int, shares: int, address: int) -> None:
+    _worker(share, shares, *_arguments(address))
+
+
+def _reader(kinds: list[Any]) -> Any:
+    """Make what loads arguments of these numba types from their 8-byte words."""
+
+    @intrinsic
+    def read(_: Any, address: Any) -> Any:
+        def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            words, loaded = builder.inttoptr(values[0], emit.I64.as_pointer()), []
+            for index, kind in enumerate(kinds):
+                wide = types.float64 if isinstance(kind, types.Float) else types.int64
+                word = emit.read(builder, builder.gep(words, [emit.I64(index)]), context.get_value_type(wide))
+                loaded.append(context.cast(builder, word, wide, kind))
+            return context.make_tuple(builder, signature.return_type, loaded)
+
+        return types.BaseTuple.from_types(kinds)(types.int64), lower
+
+    return read
 
 
 def threaded(worker: Callable[Concatenate[int, int, P], None]) -> Callable[Concatenate[int, P], None]:
-    """Compile `worker(thread, threads, ...)` into `launch(threads, ...)`, which runs it on each thread."""
-    launcher = FunctionType(_launch.__code__, {**globals(), "_worker": compiled(worker)})
-    # numba checks only the launcher's own file for changes, so the cache's name has to cover the rest.
-    digest = _digest(Path(__file__).parent, Path(inspect.getfile(worker)).parent)
-    launcher.__qualname__ = f"{worker.__name__}_{digest}"
-    dispatcher = numba.njit(parallel=True, nogil=True, no_cfunc_wrapper=True)(launcher)
-    with contextlib.suppress(RuntimeError):  # no folder is writable, so each start compiles
-        dispatcher.enable_caching()
+    """Compile `worker(thread, threads, ...)` into `launch(threads, ...)`, which runs it on each thread.
+
+    Its arguments are numbers, and it is compiled once for each combination of their types.
+    """
+    dispatcher, folder = compiled(worker), Path(inspect.getfile(worker)).parent
+
+    @cache
+    def variant(*classes: type) -> tuple[Any, struct.Struct]:
+        kinds = [numba.from_dtype(np.dtype(one)) for one in classes]
+        name = f"{worker.__name__}_{''.join(np.dtype(one).char for one in classes)}".replace("?", "_")
+        compiler = partial(numba.cfunc, types.void(*[types.int64] * 3))
+        entry = cached(compiler, _entry, name, folder, _worker=dispatcher, _arguments=_reader(kinds))
+        return entry, struct.Struct(
+            "qqq" + "".join("d" if isinstance(kind, types.Float) else "q" for kind in kinds)
+        )
 
     def launch(threads: int, /, *arguments: Any, **_: Any) -> None:
-        if (launches := RECORDING.get()) is not None:
-            launches.append((dispatcher, threads, arguments))
-        dispatcher(threads, *arguments)
+        entry, layout = variant(*map(type, arguments))
+        call = layout.pack(entry.address, threads, len(arguments), *arguments)
+        if (calls := RECORDING.get()) is not None:
+            calls.append(call)
+        run(threads, call)
 
     return launch
-
-
-_worker: Any = None
-
-
-def _launch(threads: int, *arguments: Any) -> None:
-    if threads == 1:
-        _worker(0, 1, *arguments)
-    else:
-        for thread in prange(threads):
-            _worker(numba.int64(thread), threads, *arguments)
-
-
-@cache
-def _digest(*folders: Path) -> str:
-    sources = (file.read_bytes() for folder in folders for file in sorted(folder.glob("*.py")))
-    return hashlib.sha256(b"".join(sources)).hexdigest()[:12]
-
-
-@cache
-def thread_count() -> int:
-    """As many threads as torch uses. With OpenMP they are torch's own, and so cheap to hand over."""
-    threads: int = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-    numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
-    numba.set_num_threads(threads)
-    torch.set_num_threads(threads)  # starting numba's pool resets it
-    return threads

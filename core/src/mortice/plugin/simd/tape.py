@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -14,11 +13,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from mortice.plugin.simd import kernels
+from mortice.plugin.simd.threads import run, thread_count
 
 T = TypeVar("T")
 _NO_ARITHMETIC = {"__get__", "__len__", "data_ptr", "size", "stride", "view", "as_strided"}
 _ALIGNMENT = 64
-_entry_points: dict[tuple[object, ...], Callable[..., None]] = {}
 
 
 class Recorder(TorchFunctionMode):
@@ -30,21 +29,17 @@ class Recorder(TorchFunctionMode):
 
     def record(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
         """Run `work`, and give its result and what repeats its launches."""
-        launches: list[tuple[Any, int, tuple[Any, ...]]] = []
-        token = kernels.RECORDING.set(launches)
+        calls: list[bytes] = []
+        token = kernels.RECORDING.set(calls)
         try:
             with self:
                 result = work()
         finally:
             kernels.RECORDING.reset(token)
-        calls = [
-            (_entry_point(dispatcher, arguments), threads, arguments)
-            for dispatcher, threads, arguments in launches
-        ]
+        program, threads = b"".join(calls), thread_count()
 
         def replay(_memory: object = self._free) -> None:
-            for call, threads, arguments in calls:
-                call(threads, arguments)
+            run(threads, program)
 
         return result, replay
 
@@ -66,11 +61,3 @@ class Recorder(TorchFunctionMode):
         lent = block[-block.ctypes.data % _ALIGNMENT :][:size]
         weakref.finalize(lent, free.append, block)
         return torch.from_numpy(lent).view(dtype).view(shape)
-
-
-def _entry_point(dispatcher: Any, arguments: tuple[Any, ...]) -> Callable[..., None]:
-    """The machine code for these types, which spares numba working them out at every call."""
-    key = dispatcher, *map(type, arguments)
-    if key not in _entry_points:
-        _entry_points[key] = dispatcher.compile((numba.int64, numba.typeof(arguments)))
-    return _entry_points[key]
