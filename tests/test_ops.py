@@ -104,7 +104,7 @@ def test_gpu_ops_compile_within_each_card_s_memory(capability):
 
     ops = Compiling(torch.bfloat16 if capability >= 80 else torch.float16, "cpu", capability)
     norm, index = Norm(torch.ones(1024), 1e-5), torch.zeros(3, dtype=torch.int32)
-    for outputs in 1024, 4096, 16384:  # one for each tile width
+    for outputs in 1024, 4096, 8192:  # one for each tile width
         layer = ops.pack(torch.zeros(outputs, 1024), torch.zeros(outputs), "silu", gated=True)
         for rows in 1, 2, 70:
             ops.linear(torch.zeros(rows, 1024), layer, norm)

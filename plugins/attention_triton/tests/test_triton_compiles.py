@@ -1,6 +1,5 @@
 """The kernel compiles for every card, and fits its shared memory, at the largest tile of each kind."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -36,10 +35,8 @@ def compiled(spec, capability, choose):
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_every_tile_compiles_and_fits(capability, choose):
     specs = [spec for spec in SPECS if not CAPABILITIES.refusals(spec, Device("cuda", "card", 0, capability))]
-    with ThreadPoolExecutor(2) as pool:
-        kernels = pool.map(lambda spec: compiled(spec, capability, choose), specs)
-    for spec, kernel in zip(specs, kernels, strict=True):
-        ptx = kernel.asm["ptx"]
+    for spec in specs:
+        ptx = compiled(spec, capability, choose).asm["ptx"]
         assert "tf32" not in ptx
         assert ("griddepcontrol.wait" in ptx) == (capability >= 90)
         if capability >= 80 and spec.dtype != "float32":

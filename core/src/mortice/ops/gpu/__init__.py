@@ -12,7 +12,8 @@ from mortice.ops.layers import Linear, Norm
 from mortice.ops.reference import TorchOps
 
 FEW_ROWS = 16
-"""Up to here a product waits on memory, and one fused kernel stands for cuBLAS and two others."""
+FEW_ROWS_WEIGHTS = 2**23
+"""Up to these sizes one fused kernel beats cuBLAS with its neighbours. Larger weights cuBLAS reads faster."""
 TILE_ELEMENTS = 8192
 """Weights that a program holds at a time."""
 MIN_PROGRAMS = 128
@@ -56,7 +57,9 @@ class GpuOps(TorchOps):
         return self._normalise(x, norm, torch.float32)
 
     def _is_fused(self, x: Tensor, layer: Linear) -> bool:
-        return x.shape[0] <= self._few_rows and layer.inputs <= MAX_HELD_INPUTS
+        if x.shape[0] == 1:
+            return layer.inputs <= MAX_HELD_INPUTS
+        return x.shape[0] <= self._few_rows and layer.weight.numel() <= FEW_ROWS_WEIGHTS
 
     def _fused(self, x: Tensor, layer: Linear, norm: Norm | None, out: Tensor, add: bool = False) -> Tensor:
         count, weight_rows = x.shape[0], layer.weight.shape[0]
