@@ -121,7 +121,11 @@ class Registry:
         return catalogue
 
 
+def split_names(listed: str) -> list[str]:
+    return [name.strip() for name in listed.split(",") if name.strip()]
+
+
 def allowed_by_environment() -> list[str] | None:
     """`MORTICE_PLUGINS`, for commands that take no settings."""
     listed = os.environ.get("MORTICE_PLUGINS")
-    return [name.strip() for name in listed.split(",") if name.strip()] if listed else None
+    return split_names(listed) if listed else None

@@ -15,10 +15,11 @@ from pydantic_settings import (
 )
 
 from mortice.errors import MorticeError
+from mortice.registry import split_names
 
 
 def _split_commas(value: Any) -> Any:
-    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+    return split_names(value) if isinstance(value, str) else value
 
 
 Names = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split_commas)]

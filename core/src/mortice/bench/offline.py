@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from mortice.bench.workload import Workload
+from mortice.bench.workload import Workload, throughput
 from mortice.llm import LLM
 from mortice.request import SamplingParams
 
@@ -15,11 +15,4 @@ def run(llm: LLM, load: Workload) -> dict[str, Any]:
     start = time.perf_counter()
     completions = llm.generate(prompts, params)
     seconds, output = time.perf_counter() - start, sum(len(one.token_ids) for one in completions)
-    return {
-        "requests": len(completions),
-        "seconds": seconds,
-        "prompt_tokens": sum(map(len, prompts)),
-        "output_tokens": output,
-        "requests_per_second": len(completions) / seconds,
-        "output_tokens_per_second": output / seconds,
-    }
+    return throughput(len(completions), seconds, sum(map(len, prompts)), output)

@@ -9,7 +9,7 @@ from typing import Any
 import aiohttp
 import numpy as np
 
-from mortice.bench.workload import Workload
+from mortice.bench.workload import Workload, throughput
 from mortice.errors import MorticeError, one_line
 
 
@@ -76,12 +76,7 @@ async def _measure(
     seconds, output = time.perf_counter() - start, sum(one.output_tokens for one in timings)
     return {
         "model": model,
-        "requests": len(timings),
-        "seconds": seconds,
-        "prompt_tokens": sum(one.prompt_tokens for one in timings),
-        "output_tokens": output,
-        "requests_per_second": len(timings) / seconds,
-        "output_tokens_per_second": output / seconds,
+        **throughput(len(timings), seconds, sum(one.prompt_tokens for one in timings), output),
         "time_to_first_token_ms": _spread([one.first_token for one in timings]),
         "time_per_output_token_ms": _spread(
             [

@@ -30,3 +30,15 @@ class Workload:
 
     def warm_up(self) -> "Workload":
         return replace(self, requests=1, prompt_tokens=(8, 8), output_tokens=(4, 4), shared_prefix=0)
+
+
+def throughput(requests: int, seconds: float, prompt_tokens: int, output_tokens: int) -> dict[str, float]:
+    """The figures that every benchmark of a workload reports."""
+    return {
+        "requests": requests,
+        "seconds": seconds,
+        "prompt_tokens": prompt_tokens,
+        "output_tokens": output_tokens,
+        "requests_per_second": requests / seconds,
+        "output_tokens_per_second": output_tokens / seconds,
+    }

@@ -73,7 +73,7 @@ class Scheduler:
         """Chunks for the running sequences, or `None` if there are too few pages for them."""
         step, growing, budget = [], [], self._max_tokens
         for sequence in self.running:
-            length, start = len(sequence.tokens) + sequence.tokens_in_flight, sequence.computed
+            length, start = sequence.length, sequence.computed
             size = min(length - start, budget)
             if size and not (sequence.tokens_in_flight and length == sequence.limit):
                 budget -= size

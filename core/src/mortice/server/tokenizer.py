@@ -36,9 +36,9 @@ class Tokenizer:
             "sanitize_control_tokens" in inspect.signature(tokenizer.apply_chat_template).parameters
         )
         self.bytes_of, self.label = cache(self._bytes_of), cache(self._label)
-        self.special_ids = frozenset(
-            i for i, token in self.backend.get_added_tokens_decoder().items() if token.special
-        )
+        added = self.backend.get_added_tokens_decoder()
+        self._control_tokens = {i: token.content for i, token in added.items() if token.special}
+        self.special_ids = self._control_tokens.keys()
         if chat_template is not None:
             tokenizer.chat_template = chat_template
             self._try_template()
@@ -126,12 +126,10 @@ class Tokenizer:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
     def _refuse_control_tokens(self, text: str) -> None:
-        for token in self.backend.get_added_tokens_decoder().values():
-            if token.special and token.content in text:
+        for token in self._control_tokens.values():
+            if token in text:
                 reason = "which this version of transformers cannot keep as text"
-                raise RequestError(
-                    f"A message holds the control token {token.content}, {reason}.", "messages"
-                )
+                raise RequestError(f"A message holds the control token {token}, {reason}.", "messages")
 
 
 def _plain_message(message: Any) -> dict[str, Any]:

@@ -20,6 +20,10 @@ def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+def _norm_arguments(norm: Norm | None) -> tuple[int, int, float]:
+    return (0, 0, 0.0) if norm is None else (norm.weight.data_ptr(), _address(norm.bias), norm.eps)
+
+
 class CpuOps(TorchOps):
     def __init__(self, dtype: torch.dtype, device: str) -> None:
         super().__init__(dtype, device)
@@ -69,7 +73,7 @@ class CpuOps(TorchOps):
         return out
 
     def _norm(self, x: Tensor, norm: Norm, out: Tensor, add: bool) -> Tensor:
-        (count, size), normed = x.shape, (norm.weight.data_ptr(), _address(norm.bias), norm.eps)
+        (count, size), normed = x.shape, _norm_arguments(norm)
         rows.norm(
             self._threads_for(count),
             ELEMENTS[x.dtype],
@@ -91,7 +95,7 @@ class CpuOps(TorchOps):
     def _linear(
         self, x: Tensor, layer: Linear, norm: Norm | None, out: Tensor, wide: bool, add: bool
     ) -> Tensor:
-        normed = (0, 0, 0.0) if norm is None else (norm.weight.data_ptr(), _address(norm.bias), norm.eps)
+        normed = _norm_arguments(norm)
         linear.linear(
             self._threads, self._element, self._operand, x.data_ptr(), x.shape[0], layer.inputs, *normed,
             layer.weight.data_ptr(), _address(layer.bias), linear.ACTIVATIONS[layer.activation], layer.gated,
