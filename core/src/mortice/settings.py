@@ -47,15 +47,17 @@ class Settings(BaseSettings):
     )
 
     model: str
-    """A name on the Hugging Face Hub, or a folder of safetensors."""
+    """A name on the Hugging Face Hub, or a checkpoint's folder."""
     config: Path | None = None
     """A TOML file of these settings."""
     revision: str | None = None
     """The branch, tag or commit on the Hub."""
     chat_template: Path | None = None
     """A Jinja file to use in place of the checkpoint's chat template."""
-    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
-    """`auto` means safetensors. `dummy` makes random weights, for benchmarks."""
+    trust_remote_code: bool = False
+    """Run the Python code that a checkpoint brings."""
+    load_format: Literal["auto", "safetensors", "pt", "dummy"] = "auto"
+    """`auto` prefers safetensors to `pt` (`.bin` files). `dummy` makes random weights, for benchmarks."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` is the checkpoint's own where the device has it."""
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
@@ -63,9 +65,9 @@ class Settings(BaseSettings):
     device: str = "auto"
     """`cpu`, `cuda` or `cuda:N`. `plan` also takes a card, such as `t4` or `sm75:22GiB`."""
     tensor_parallel_size: Count = 1
-    """Devices to split the model over. Only `plan` takes more than one."""
+    """Devices to split the model over, from `--device` on. On a CPU they are processes."""
     quantization: Literal["int8", "int4"] | None = None
-    """Count the weights as quantised. Only `plan` takes this."""
+    """Quantise the weights as they load."""
 
     attention_plugin: Annotated[Names, Field(min_length=1)] = ("auto",)
     """A plugin that must serve, or several in order of preference. `auto` tries all by priority."""
@@ -82,6 +84,8 @@ class Settings(BaseSettings):
 
     max_model_len: Count | None = None
     """Most tokens of prompt and output. Unset: the model's own, or the longest that memory holds."""
+    max_input_tokens: Count | None = None
+    """Most tokens of a prompt. Unset: whatever leaves room in the context."""
     kv_cache_tokens: Count | None = None
     """Size of the KV cache. Unset: from free memory."""
     memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -92,6 +96,8 @@ class Settings(BaseSettings):
     """Most tokens in one step. Unset: 8192 on a GPU, 512 on a CPU."""
     prefix_cache: bool = True
     """Reuse the keys and values of prompts that begin alike."""
+    speculation: bool = True
+    """Guess tokens from repeats in a request's own text, and check several a step. The output is the same."""
     scheduler: str = "fcfs"
     """The scheduler policy: `fcfs`, `priority`, `longest-prefix`, or a plugin's."""
 
@@ -105,6 +111,16 @@ class Settings(BaseSettings):
     """The model's name in the API. Unset: MODEL as given."""
     api_key: Annotated[SecretStr, Field(min_length=1)] | None = None
     """Require this bearer token on every route but `/health`."""
+    cors_origins: Names = ()
+    """Origins whose web pages may call the API, or `*`. None may by default."""
+    image_hosts: Names = ()
+    """Hosts that image URLs may be fetched from. Unset: only `data:` URLs are taken."""
+    max_queue: Count = 4096
+    """Most choices that may wait or run at once over HTTP. Past it, requests get a 429."""
+    tool_format: Literal["auto", "hermes", "llama", "mistral"] = "auto"
+    """How the model writes tool calls. `auto` goes by its chat template."""
+    log_format: Literal["text", "json"] = "text"
+    """`json` writes one object a line."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """`debug` adds the engine's stack traces."""
 

@@ -18,7 +18,7 @@ from mortice.settings import Settings
 
 def plan_for(settings: Settings, registry: Registry) -> Plan:
     check_names(settings, registry)
-    facts = ModelFacts.read(Checkpoint(settings.model, settings.revision).config(), registry)
+    facts = ModelFacts.read(Checkpoint(settings).config(), registry)
     return make_plan(facts, named_card(settings.device) or local_device(settings.device), settings, registry)
 
 

@@ -37,7 +37,7 @@ def serve(**flags: Any) -> None:
 
     from mortice.server.process import EngineProcess
 
-    process = EngineProcess(settings.device, settings.hang_timeout)
+    process = EngineProcess(settings)
 
     import uvloop
 

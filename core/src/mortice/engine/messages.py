@@ -17,6 +17,26 @@ from mortice.request import FinishReason, Logprobs
 HEADER = struct.Struct("<I")
 
 
+class Image(Struct):
+    digest: bytes
+    """Of its content, for the prefix cache."""
+    positions: list[int]
+    """Its placeholder tokens in the prompt, in rising order."""
+    inputs: bytes
+    """The image encoder's tensors, in the safetensors format."""
+
+
+class Vocabulary(Struct):
+    """What grammars are compiled against."""
+
+    tokenizer: str
+    """As in `tokenizer.json`."""
+    size: int
+    """The model's, which may exceed the tokenizer's."""
+    eos_ids: list[int]
+    """What a finished grammar allows."""
+
+
 class Request(Struct, kw_only=True):
     """A request with every default filled in and every value checked."""
 
@@ -40,6 +60,11 @@ class Request(Struct, kw_only=True):
     prompt_logprobs: int | None = None
     stop_token_ids: frozenset[int] = frozenset()
     priority: int = 0
+    grammar: str | None = None
+    """In llguidance's form. `stop_token_ids` must then hold the vocabulary's `eos_ids`."""
+    cache_salt: bytes = b""
+    """Requests share cached pages only if this is equal."""
+    images: list[Image] = []
 
 
 class Progress(Struct, array_like=True, gc=False):
@@ -47,12 +72,14 @@ class Progress(Struct, array_like=True, gc=False):
 
     id: int
     token: int | None = None
-    finish: Literal[FinishReason, "not finite"] | None = None
+    finish: Literal[FinishReason, "not finite", "grammar failed"] | None = None
     first: bool = False
     """This engine's first token for the request."""
     cached_tokens: int = 0
     logprobs: Logprobs | None = None
     prompt_logprobs: list[Logprobs] | None = None
+    error: str | None = None
+    """Why the grammar failed."""
 
 
 class Start(Struct, tag=True):
@@ -73,6 +100,10 @@ class Load(Struct, tag=True):
 class Work(Struct, tag=True):
     add: list[Request] = []
     abort: list[int] = []
+    vocabulary: Vocabulary | None = None
+    """Sent to each engine once, with its first request that has a grammar."""
+    flush_cache: bool = False
+    """Forget every cached prefix."""
 
 
 class Hello(Struct, tag=True):
@@ -100,6 +131,10 @@ class Results(Struct, tag=True):
     progress: list[Progress]
     preemptions: int
     """Since this engine started."""
+    running: int = 0
+    waiting: int = 0
+    cache_usage: float = 0.0
+    """The share of pages that live requests hold. A message is sent whenever the engine falls idle."""
 
 
 class Failed(Struct, tag=True):

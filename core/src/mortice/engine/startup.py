@@ -16,7 +16,7 @@ from mortice.engine.sampler import Sampler
 from mortice.engine.warmup import WarmUp, make_engine
 from mortice.errors import ProbeFailure
 from mortice.models.decoder import Decoder, LayerReader
-from mortice.models.weights import RandomWeights, SafetensorsWeights
+from mortice.models.weights import RandomWeights, StoredWeights
 from mortice.ops.check import ROW_COUNTS
 from mortice.ops.reference import TorchOps
 from mortice.planning.plan import GRAPHS, TUNED_OPS, Plan
@@ -78,9 +78,7 @@ def _load(
         weights = (
             RandomWeights(ops.dtype, ops.device)
             if files is None
-            else SafetensorsWeights(
-                files, description.names.optional_prefix, lambda size: bar.advance(task, size)
-            )
+            else StoredWeights(files, description.names, lambda size: bar.advance(task, size))
         )
         build = family.build
         model = (
@@ -90,7 +88,7 @@ def _load(
         )
         reader = LayerReader(description, weights, ops)
         head_norms = [reader.head_norms(layer) for layer in range(description.num_layers)]
-    if isinstance(weights, SafetensorsWeights):
+    if isinstance(weights, StoredWeights):
         weights.check_all_read()
     limits = kernel_limits(plan)
     attention = CachedAttention(

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Sequence
+from fnmatch import fnmatch
 from pathlib import Path
 
 import torch
@@ -9,14 +10,16 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from mortice.errors import MorticeError
+from mortice.plugin import WeightNames
 
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
-class SafetensorsWeights:
-    def __init__(self, files: Sequence[str], optional_prefix: str, on_read: Callable[[int], object]) -> None:
+class StoredWeights:
+    def __init__(self, files: Sequence[str], names: WeightNames, on_read: Callable[[int], object]) -> None:
         """`on_read` is told each tensor's size in bytes."""
-        self._prefix, self._on_read = optional_prefix, on_read
+        self.folder: Path | None = Path(files[0]).parent
+        self._prefix, self._on_read = names.optional_prefix, on_read
         self._files: dict[str, str] = {}
         for file in files:
             try:
@@ -24,8 +27,7 @@ class SafetensorsWeights:
                     self._files |= dict.fromkeys(tensors.keys(), file)
             except (SafetensorError, OSError) as error:
                 raise MorticeError(f"{Path(file).name} is damaged or incomplete ({error}).") from None
-        # Older checkpoints store the rotary frequencies, which follow from the config.
-        self._unread = {name for name in self._files if not name.endswith("rotary_emb.inv_freq")}
+        self._unread = {name for name in self._files if not any(fnmatch(name, one) for one in names.unused)}
 
     def _stored_name(self, name: str) -> str:
         return name if name in self._files else name.removeprefix(self._prefix)
@@ -33,13 +35,20 @@ class SafetensorsWeights:
     def __contains__(self, name: str) -> bool:
         return self._stored_name(name) in self._files
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def raw(self, name: str) -> Tensor:
+        """A tensor as it is stored. It is mapped, so only the parts that are used are read."""
         if name not in self:
             raise MorticeError(f"The checkpoint lacks the weight {name}.")
         name = self._stored_name(name)
         # Opened for each tensor, so that the file's pages leave this process once they are copied.
         with safe_open(self._files[name], "pt") as tensors:
             tensor: Tensor = tensors.get_tensor(name)
+        self._unread.discard(name)
+        self._on_read(tensor.nbytes)
+        return tensor
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        tensor = self.raw(name)
         if tensor.shape != shape:
             raise MorticeError(
                 f"The weight {name} is {list(tensor.shape)}, but the config implies {list(shape)}."
@@ -48,8 +57,6 @@ class SafetensorsWeights:
             raise MorticeError(
                 f"The weight {name} is stored as {tensor.dtype}, which this version cannot load."
             )
-        self._unread.discard(name)
-        self._on_read(tensor.nbytes)
         return tensor
 
     def check_all_read(self) -> None:
@@ -60,6 +67,8 @@ class SafetensorsWeights:
 
 
 class RandomWeights:
+    folder: Path | None = None
+
     def __init__(self, dtype: torch.dtype, device: str) -> None:
         self._dtype, self._device = dtype, device
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from mortice.ops.quantized import Packing
 from mortice.plugin import Activation
 
 
@@ -27,3 +28,5 @@ class Linear:
     activation: Activation | None = None
     gated: bool = False
     """The weight has twice `outputs` rows, and the result is `activation(gate) * up`."""
+    packing: Packing | None = None
+    """Set if the weight is quantised."""

@@ -7,11 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mortice.ops import quantized
 from mortice.ops.layers import Linear, Norm
+from mortice.ops.quantized import Quantized
 from mortice.plugin import Activation
 
 TEMPERATURE, TOP_K, TOP_P, MIN_P, UNIFORM = range(5)
 """The columns of `sample`'s controls."""
+CONTROLS = UNIFORM + 1
 NOT_FINITE = -1
 FP8_MAX = 448.0
 
@@ -31,15 +34,25 @@ class TorchOps:
 
     def pack(
         self,
-        weight: Tensor,
+        weight: Tensor | Quantized,
         bias: Tensor | None = None,
         activation: Activation | None = None,
         gated: bool = False,
     ) -> Linear:
         """Take a weight [outputs, inputs] of any dtype and device. A gated one has the gate's rows first."""
-        weight = weight.to(self.device, self.dtype, copy=True)
+        shape = weight.shape[1], weight.shape[0] // (1 + gated), activation, gated
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
-        return Linear(weight, bias, weight.shape[1], weight.shape[0] // (1 + gated), activation, gated)
+        if isinstance(weight, Tensor):
+            return Linear(weight.to(self.device, self.dtype, copy=True).contiguous(), bias, *shape)
+        words, packing = quantized.pack(weight, gated, self.device)
+        return Linear(words.contiguous().to(self.device), bias, *shape, packing)
+
+    def matrix(self, layer: Linear) -> Tensor:
+        """[rows, inputs] in the model's dtype. A quantised weight is unpacked for each use."""
+        if layer.packing is None:
+            return layer.weight
+        shape = layer.inputs, layer.outputs, layer.gated
+        return quantized.unpack(layer.weight, layer.packing, *shape).to(self.dtype)
 
     def embed(self, tokens: Tensor, table: Linear, scale: float = 1.0) -> Tensor:
         """Rows of a packed weight, as float32. So an output head serves as its tied embedding."""
@@ -56,7 +69,8 @@ class TorchOps:
 
     def linear(self, x: Tensor, layer: Linear, norm: Norm | None = None) -> Tensor:
         """`layer(norm(x))` of the residual stream or, with no norm, `layer(x)` of an activation."""
-        y = F.linear(x if norm is None else self.norm(x, norm).to(self.dtype), layer.weight, layer.bias)
+        x = x if norm is None else self.norm(x, norm).to(self.dtype)
+        y = F.linear(x, self.matrix(layer), layer.bias)
         if layer.activation is None:
             return y
         gate = y[:, : layer.outputs]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from mortice.errors import MorticeError
+from mortice.planning.quantization import Quantization
 from mortice.plugin import DTYPE_BYTES, AttentionSpec, Device, DType, ModelDescription
 
 GPU_FRACTION = 0.9
@@ -14,13 +15,6 @@ LOGIT_ROWS = 256
 
 def gib(size: float) -> str:
     return f"{size / 2**30:.2f} GiB"
-
-
-@dataclass(frozen=True)
-class Quantization:
-    method: str
-    bits: float
-    """For each weight of the layers' matrices, scales and zero points included."""
 
 
 @dataclass(frozen=True)

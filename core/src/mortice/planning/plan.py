@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, cast
 from mortice.errors import MorticeError
 from mortice.planning import memory
 from mortice.planning.devices import named_card
-from mortice.planning.facts import ON_LOAD, ModelFacts
+from mortice.planning.facts import ModelFacts
 from mortice.planning.memory import Context, Memory
+from mortice.planning.quantization import ON_LOAD, Quantization
 from mortice.planning.selection import AttentionChoice, choose_attention
 from mortice.plugin import DTYPE_BYTES, AttentionSpec, Device, DType, Library, ModelDescription
 from mortice.registry import Registry
@@ -28,6 +29,7 @@ class Plan:
     device: Device
     ranks: int
     dtype: DType
+    quantization: Quantization | None
     attention: list[AttentionChoice]
     ops: str
     graphs: bool
@@ -157,6 +159,7 @@ def _plan_in(
         device=device,
         ranks=ranks,
         dtype=dtype,
+        quantization=quantization,
         attention=attention,
         ops=ops,
         graphs=graphs and all(declared.has_graphs_on(device) for declared in capabilities),

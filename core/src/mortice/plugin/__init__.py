@@ -20,6 +20,7 @@ from mortice.plugin.capabilities import ANY, AttentionBackend, Capabilities, Lib
 from mortice.plugin.device import Device, DeviceType
 from mortice.plugin.family import (
     Activation,
+    ImageEncoder,
     Model,
     ModelDescription,
     ModelFamily,
@@ -46,6 +47,7 @@ __all__ = [
     "Device",
     "DeviceType",
     "Feature",
+    "ImageEncoder",
     "KVDType",
     "KernelLimits",
     "Library",

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     import torch
     from torch import Tensor
 
@@ -21,13 +23,16 @@ class WeightNames:
     """
 
     embedding: str = "model.embed_tokens"
+    position_embedding: str | None = None
     embedding_norm: str | None = None
     final_norm: str = "model.norm"
     head: str = "lm_head"
     layer: str = "model.layers.{}"
     attention_norm: str = "input_layernorm"
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-    """Three matrices, or one whose rows go head by head: its query, its key, its value."""
+    """Three matrices, or one that holds them all."""
+    qkv_by_head: bool = True
+    """One matrix's rows go head by head: its query, its key, its value. Otherwise all queries come first."""
     query_norm: str | None = None
     key_norm: str | None = None
     attention_out: str = "self_attn.o_proj"
@@ -35,18 +40,26 @@ class WeightNames:
     mlp_norm: str = "post_attention_layernorm"
     gate: str | None = "mlp.gate_proj"
     up: str = "mlp.up_proj"
+    """If it is also the gate's name, that matrix has the gate's rows first."""
     down: str = "mlp.down_proj"
     mlp_out_norm: str | None = None
     optional_prefix: str = "model."
     """What checkpoints saved without the output head leave off every name."""
+    transposed: bool = False
+    """The layers' matrices are stored as [inputs, outputs]."""
+    unused: tuple[str, ...] = ("*rotary_emb.inv_freq",)
+    """Patterns for whole names of tensors that a checkpoint may hold and the model does not need."""
 
 
 @dataclass(frozen=True)
 class Rope:
-    """Rotary positions over the whole head, pairing element `i` with `i + head_dim / 2`."""
+    """With `n` frequencies, positions turn a head's first `2n` elements, pairing `i` with `i + n`."""
 
     frequencies: tuple[float, ...]
     magnitude: float = 1.0
+    long_after: int | None = None
+    """A sequence of more tokens than this has `long_frequencies` instead, at all of its positions."""
+    long_frequencies: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +80,11 @@ class ModelDescription:
     """One for each layer."""
     soft_cap: float | None = None
     alibi: bool = False
+    sinks: bool = False
+    """Only for a family with its own `build`, whose model passes them to the attention."""
     rope: Rope | None = None
+    window_rope: Rope | None = None
+    """For the layers that have a window, if theirs differs."""
 
     norm: Literal["rms", "layer"] = "rms"
     norm_eps: float = 1e-6
@@ -80,6 +97,13 @@ class ModelDescription:
     logit_soft_cap: float | None = None
     names: WeightNames = field(default_factory=WeightNames)
     float16_overflows: Literal["no", "sometimes", "yes"] = "no"
+
+    parameters: int | None = None
+    """The number of weights in a model that the family builds, if the sizes above do not give it."""
+    image_parameters: int = 0
+    """The number of weights in the image encoder."""
+    config: str = ""
+    """Whatever `build` or `build_image_encoder` needs to be told, such as the config as JSON."""
 
     def __post_init__(self) -> None:
         sizes = "vocab_size", "hidden_size", "mlp_size", "num_heads", "num_kv_heads", "head_dim", "num_layers"
@@ -98,6 +122,10 @@ class ModelDescription:
 
 
 class Weights(Protocol):
+    @property
+    def folder(self) -> Path | None:
+        """The checkpoint, or `None` if the weights are random."""
+
     def read(self, name: str, *shape: int) -> Tensor:
         """A checkpoint's tensor, which must have this shape, in any dtype and on any device. Copy it."""
 
@@ -105,10 +133,11 @@ class Weights(Protocol):
 
 
 class PagedAttention(Protocol):
-    def __call__(self, layer: int, qkv: Tensor) -> Tensor:
+    def __call__(self, layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
         """Apply the description's rotary positions, store the keys and values, and attend.
 
         qkv is contiguous [tokens, (heads + 2 × KV heads) × head dim], and is overwritten.
+        sinks is float32 [heads], given if the description has them.
         The result is [tokens, heads × head dim].
         """
 
@@ -123,6 +152,11 @@ class Model(Protocol):
         """Contiguous float32 [rows, vocabulary]."""
 
 
+class ImageEncoder(Protocol):
+    def __call__(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        """[placeholder tokens, hidden] for one image, from the CPU tensors that its processor made."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelFamily:
     name: str
@@ -131,3 +165,5 @@ class ModelFamily:
     """Reads a transformers config. It raises `ValueError` for a setting that it cannot honour."""
     build: Callable[[ModelDescription, Weights, torch.dtype, str], Model] | None = None
     """Makes the model on the named torch device, for an architecture that the decoder cannot express."""
+    build_image_encoder: Callable[[ModelDescription, Weights, torch.dtype, str], ImageEncoder] | None = None
+    """For a model that takes images. Its results stand in for the placeholders' embeddings."""

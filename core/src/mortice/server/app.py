@@ -23,10 +23,10 @@ log = logging.getLogger("mortice")
 DRAIN_SECONDS = 30
 
 
-def create_app(service: Service, api_key: str | None) -> FastAPI:
+def create_app(service: Service, settings: Settings) -> FastAPI:
     # The documentation pages would load scripts from a CDN; the spec stays at /openapi.json.
     app = FastAPI(title="Mortice", docs_url=None, redoc_url=None)
-    app.add_middleware(Guards, api_key=api_key)
+    app.add_middleware(Guards, api_key=settings.api_key.get_secret_value() if settings.api_key else None)
     app.include_router(openai.router(service))
 
     async def on_error(_: Request, error: Exception) -> Response:
@@ -48,7 +48,7 @@ def create_app(service: Service, api_key: str | None) -> FastAPI:
 async def serve(settings: Settings, listener: socket.socket, process: EngineProcess) -> None:
     """Serve until a signal says to stop, or raise what made the engine give up."""
     service = Service(settings.served_model_name or settings.model)
-    app = create_app(service, settings.api_key.get_secret_value() if settings.api_key else None)
+    app = create_app(service, settings)
     config = uvicorn.Config(
         app,
         log_config=None,

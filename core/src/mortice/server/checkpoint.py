@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mortice.errors import MorticeError, one_line
-from mortice.settings import read_text_file
+from mortice.settings import Settings, read_text_file
 
 SMALL_FILES = ["*config.json", "*.index.json", "*token*.json", "vocab.*", "merges.txt", "*.model", "*.jinja"]
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -27,7 +27,8 @@ def _reading(what: str) -> Iterator[None]:
 
 
 class Checkpoint:
-    def __init__(self, name: str, revision: str | None = None) -> None:
+    def __init__(self, settings: Settings) -> None:
+        name, revision = settings.model, settings.revision
         self.name = name
         self._on_hub = not Path(name).expanduser().is_dir()
         self.folder = (

@@ -44,7 +44,7 @@ class Frontend:
     @classmethod
     async def start(cls, settings: Settings, process: EngineProcess | None = None) -> "Frontend":
         """Returns once the engine is warm. `process` is an engine that was started ahead."""
-        process = process or EngineProcess(settings.device, settings.hang_timeout)
+        process = process or EngineProcess(settings)
         try:
             launcher, admission, tokenizer = await asyncio.to_thread(_read_model, settings)
         except BaseException:
@@ -127,7 +127,7 @@ def _read_model(settings: Settings) -> tuple[Launcher, Admission, Tokenizer | No
     registry = Registry(settings.plugins)
     check_names(settings, registry)
     template = None if settings.chat_template is None else read_text_file(settings.chat_template)
-    checkpoint = Checkpoint(settings.model, settings.revision)
+    checkpoint = Checkpoint(settings)
     config, defaults = checkpoint.config(), checkpoint.generation_defaults()
     facts = ModelFacts.read(config, registry)
     tokenizer = None if (loaded := checkpoint.tokenizer()) is None else Tokenizer(loaded, template)

@@ -55,7 +55,7 @@ class Launcher:
         """
         retries = 0
         while True:
-            process = process or EngineProcess(self._settings.device, self._settings.hang_timeout)
+            process = process or EngineProcess(self._settings)
             try:
                 return await self._attempt(process, self.failures | dict(without))
             except EngineLost as lost:

@@ -12,6 +12,7 @@ import msgspec
 import psutil
 
 from mortice.engine.messages import HEADER, Failed, Stage, ToEngine, ToFront, frame
+from mortice.settings import Settings
 from mortice.watchdog import Watchdog
 
 log = logging.getLogger("mortice")
@@ -32,8 +33,9 @@ class EngineLost(Exception):
 
 
 class EngineProcess:
-    def __init__(self, device: str, hang_timeout: float) -> None:
+    def __init__(self, settings: Settings) -> None:
         """The process starts at once, and imports torch while the front does its own work."""
+        device, hang_timeout = settings.device, settings.hang_timeout
         self._socket, theirs = socket.socketpair()
         with theirs:
             command = [sys.executable, "-P", "-m", "mortice.engine", str(theirs.fileno()), device]

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from mortice.ops.cpu import linear, rows, sampling
 from mortice.ops.layers import Linear, Norm
+from mortice.ops.quantized import Quantized
 from mortice.ops.reference import TorchOps
 from mortice.plugin import Activation
 from mortice.plugin.memory import lazy_zeros
@@ -42,7 +43,7 @@ class CpuOps(TorchOps):
 
     def pack(
         self,
-        weight: Tensor,
+        weight: Tensor | Quantized,
         bias: Tensor | None = None,
         activation: Activation | None = None,
         gated: bool = False,
