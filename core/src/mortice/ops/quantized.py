@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from mortice.errors import MorticeError
+from mortice.planning.quantization import GROUP_SIZES
 
 PANEL = 32
 """Outputs that lie side by side in the packed form."""
-GROUP_SIZES = (128, 64, 32, 16)
 ZERO_MASK = 0xFF
 
 
