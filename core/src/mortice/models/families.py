@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from mortice.models import vision
 from mortice.plugin import Activation, ModelDescription, ModelFamily, Rope, WeightNames, hookimpl
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -134,9 +135,17 @@ def _bloom(config: Any) -> ModelDescription:
     )
 
 
+def describe_text(config: Any) -> ModelDescription:
+    for family in mortice_model_families():
+        if family.name == config.model_type:
+            return family.describe(config)
+    raise ValueError(f"its language model, of type {config.model_type!r}, has no native family")
+
+
 @hookimpl
 def mortice_model_families() -> list[ModelFamily]:
     return [
+        *vision.FAMILIES,
         ModelFamily(name="llama", describe=_llama),
         ModelFamily(name="mistral", describe=_mistral),
         ModelFamily(name="qwen2", describe=_qwen2),

@@ -1,18 +1,65 @@
-"""Sources of weights: a checkpoint's safetensors files, or random numbers."""
+"""Sources of weights: a checkpoint's safetensors or `.bin` files, or random numbers."""
 
+import math
+import pickle
+import zipfile
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
-from mortice.errors import MorticeError
+from mortice.errors import MorticeError, one_line
 from mortice.plugin import WeightNames
 
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
+
+class _Safetensors:
+    def names(self, file: str) -> list[str]:
+        with safe_open(file, "pt") as tensors:
+            return list(tensors.keys())
+
+    def tensor(self, file: str, name: str) -> Tensor:
+        # Opened for each tensor, so that the file's pages leave this process once they are copied.
+        with safe_open(file, "pt") as tensors:
+            tensor: Tensor = tensors.get_tensor(name)
+        return tensor
+
+
+class _Pickles:
+    """`.bin` files. Opening one is slow, so it stays open until a little of it has been read."""
+
+    def __init__(self) -> None:
+        self._file, self._allowance = "", 0.0
+        self._tensors: dict[str, Tensor] = {}
+
+    def _open(self, file: str) -> dict[str, Tensor]:
+        if file != self._file or self._allowance < 0:
+            self._tensors = {}
+            mapped = zipfile.is_zipfile(file)  # torch cannot map the format that it wrote before 1.6
+            try:
+                loaded = torch.load(file, "cpu", weights_only=True, mmap=mapped)
+            except pickle.UnpicklingError:
+                raise MorticeError(
+                    f"{Path(file).name} is damaged or holds more than tensors, and is not loaded."
+                ) from None
+            if not isinstance(loaded, dict) or not all(isinstance(one, Tensor) for one in loaded.values()):
+                raise MorticeError(f"{Path(file).name} is not a table of named tensors.")
+            self._file, self._tensors = file, loaded
+            self._allowance = Path(file).stat().st_size / 16 if mapped else math.inf
+        return self._tensors
+
+    def names(self, file: str) -> list[str]:
+        return list(self._open(file))
+
+    def tensor(self, file: str, name: str) -> Tensor:
+        tensor = self._open(file)[name].detach()
+        self._allowance -= tensor.nbytes
+        return tensor
 
 
 class StoredWeights:
@@ -20,29 +67,34 @@ class StoredWeights:
         """`on_read` is told each tensor's size in bytes."""
         self.folder: Path | None = Path(files[0]).parent
         self._prefix, self._on_read = names.optional_prefix, on_read
-        self._files: dict[str, str] = {}
+        self._format = _Safetensors() if files[0].endswith(".safetensors") else _Pickles()
+        self._places: dict[str, tuple[str, str]] = {}
+        """Each tensor's file, and its name there."""
         for file in files:
             try:
-                with safe_open(file, "pt") as tensors:
-                    self._files |= dict.fromkeys(tensors.keys(), file)
-            except (SafetensorError, OSError) as error:
-                raise MorticeError(f"{Path(file).name} is damaged or incomplete ({error}).") from None
-        self._unread = {name for name in self._files if not any(fnmatch(name, one) for one in names.unused)}
+                self._places |= {names.renamed(name): (file, name) for name in self._format.names(file)}
+            except MorticeError:
+                raise
+            except Exception as error:
+                reason = one_line(error).split(". ")[0]
+                raise MorticeError(f"{Path(file).name} is damaged or incomplete ({reason}).") from None
+        self._unread = {name for name in self._places if not any(fnmatch(name, one) for one in names.unused)}
 
     def _stored_name(self, name: str) -> str:
-        return name if name in self._files else name.removeprefix(self._prefix)
+        return name if name in self._places else name.removeprefix(self._prefix)
 
     def __contains__(self, name: str) -> bool:
-        return self._stored_name(name) in self._files
+        return self._stored_name(name) in self._places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
 
     def raw(self, name: str) -> Tensor:
         """A tensor as it is stored. It is mapped, so only the parts that are used are read."""
         if name not in self:
             raise MorticeError(f"The checkpoint lacks the weight {name}.")
         name = self._stored_name(name)
-        # Opened for each tensor, so that the file's pages leave this process once they are copied.
-        with safe_open(self._files[name], "pt") as tensors:
-            tensor: Tensor = tensors.get_tensor(name)
+        tensor = self._format.tensor(*self._places[name])
         self._unread.discard(name)
         self._on_read(tensor.nbytes)
         return tensor
@@ -61,9 +113,8 @@ class StoredWeights:
 
     def check_all_read(self) -> None:
         if self._unread:
-            raise MorticeError(
-                f"The checkpoint has the weight {min(self._unread)}, for which its config has no place."
-            )
+            _, name = self._places[min(self._unread)]
+            raise MorticeError(f"The checkpoint has the weight {name}, for which its config has no place.")
 
 
 class RandomWeights:

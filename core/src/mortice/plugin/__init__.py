@@ -21,6 +21,7 @@ from mortice.plugin.device import Device, DeviceType
 from mortice.plugin.family import (
     Activation,
     ImageEncoder,
+    ImageProcessor,
     Model,
     ModelDescription,
     ModelFamily,
@@ -48,6 +49,7 @@ __all__ = [
     "DeviceType",
     "Feature",
     "ImageEncoder",
+    "ImageProcessor",
     "KVDType",
     "KernelLimits",
     "Library",

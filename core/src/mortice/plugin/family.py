@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -10,6 +11,7 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     import torch
+    from PIL.Image import Image
     from torch import Tensor
 
 Activation = Literal["silu", "gelu_tanh"]
@@ -49,6 +51,13 @@ class WeightNames:
     """The layers' matrices are stored as [inputs, outputs]."""
     unused: tuple[str, ...] = ("*rotary_emb.inv_freq",)
     """Patterns for whole names of tensors that a checkpoint may hold and the model does not need."""
+    renames: tuple[tuple[str, str], ...] = ()
+    """Regular expressions and their replacements, which turn other layouts' names into these."""
+
+    def renamed(self, name: str) -> str:
+        for pattern, replacement in self.renames:
+            name = re.sub(pattern, replacement, name)
+        return name
 
 
 @dataclass(frozen=True)
@@ -157,6 +166,21 @@ class ImageEncoder(Protocol):
         """[placeholder tokens, hidden] for one image, from the CPU tensors that its processor made."""
 
 
+class ImageProcessor(Protocol):
+    """The front process's half of a model that takes images. Several threads call it at once."""
+
+    @property
+    def placeholder(self) -> int:
+        """The token that the chat template writes for an image, and that the encoder's results replace."""
+
+    @property
+    def chat_template(self) -> str | None:
+        """It takes each message's content as a list of parts. `None` leaves the tokenizer's own."""
+
+    def __call__(self, image: Image) -> tuple[list[int], dict[str, Tensor]]:
+        """The tokens that stand in the prompt for an upright image, and the encoder's inputs."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelFamily:
     name: str
@@ -167,3 +191,5 @@ class ModelFamily:
     """Makes the model on the named torch device, for an architecture that the decoder cannot express."""
     build_image_encoder: Callable[[ModelDescription, Weights, torch.dtype, str], ImageEncoder] | None = None
     """For a model that takes images. Its results stand in for the placeholders' embeddings."""
+    build_image_processor: Callable[[Path, Any, Any], ImageProcessor] | None = None
+    """Goes with the encoder. It is given the checkpoint's folder, and transformers' config and tokenizer."""

@@ -1,17 +1,28 @@
 """A model's files, on the Hub or in a folder. Weights are fetched last, once the kernels are proved."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mortice.errors import MorticeError, one_line
+from mortice.plugin import ModelFamily
 from mortice.settings import Settings, read_text_file
 
-SMALL_FILES = ["*config.json", "*.index.json", "*token*.json", "vocab.*", "merges.txt", "*.model", "*.jinja"]
+if TYPE_CHECKING:
+    from mortice.server.images import Images
+
+SMALL_FILES = [
+    *("*config.json", "*.index.json", "*token*.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
+    *("*.jinja", "chat_template.json"),
+]
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHT_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
+"""In order of preference. A sharded checkpoint has this name's `.index.json` instead."""
+OTHER_FORMATS = {".gguf": "GGUF", ".onnx": "ONNX", ".h5": "TensorFlow", ".msgpack": "Flax", ".pth": ".pth"}
 
 
 @contextmanager
@@ -23,19 +34,27 @@ def _reading(what: str) -> Iterator[None]:
     except Exception as error:
         # transformers wraps a JSON error, which says where the fault is, in one that does not.
         cause = error.__context__ if isinstance(error.__context__, json.JSONDecodeError) else error
+        if "`trust_remote_code=True`" in str(error):
+            raise MorticeError(
+                f"Reading {what} would run the checkpoint's own code: allow that with --trust-remote-code."
+            ) from None
         raise MorticeError(f"Cannot read {what} ({one_line(cause)}).") from error
 
 
 class Checkpoint:
     def __init__(self, settings: Settings) -> None:
-        name, revision = settings.model, settings.revision
-        self.name = name
-        self._on_hub = not Path(name).expanduser().is_dir()
-        self.folder = (
-            self._download(SMALL_FILES, revision, quiet=True) if self._on_hub else Path(name).expanduser()
-        )
+        self.name, self._settings = settings.model, settings
+        self.folder = Path(self.name).expanduser()
+        if self.folder.is_file():
+            raise MorticeError(f"{self.name} is a file: name the folder of a transformers checkpoint.")
+        self._on_hub = not self.folder.is_dir()
+        if self._on_hub:
+            code = ["*.py"] if settings.trust_remote_code else []
+            self.folder = self._download([*SMALL_FILES, *code], settings.revision, quiet=True)
         if not (self.folder / "config.json").is_file():
-            raise MorticeError(f"{name} has no config.json, so it is not a transformers checkpoint.")
+            raise MorticeError(
+                f"{self.name} has no config.json, so it is not a transformers checkpoint{self._instead()}."
+            )
 
     def _download(self, patterns: list[str], revision: str | None, quiet: bool) -> Path:
         from huggingface_hub import errors, snapshot_download
@@ -48,7 +67,12 @@ class Checkpoint:
 
         name = self.name
         try:
-            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=Bar))
+            # A pattern's star also matches folders, which hold copies of the model in other formats.
+            options: dict[str, Any] = {
+                "allow_patterns": patterns,
+                "ignore_patterns": "*/*" if quiet else None,
+            }
+            return Path(snapshot_download(name, revision=revision, tqdm_class=Bar, **options))
         except errors.GatedRepoError:
             raise MorticeError(
                 f"{name} is gated: accept its terms on the Hugging Face Hub and set HF_TOKEN."
@@ -68,8 +92,9 @@ class Checkpoint:
     def config(self) -> Any:
         from transformers import AutoConfig
 
+        trusted = self._settings.trust_remote_code
         with _reading(f"the config.json of {self.name}"):
-            return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            return AutoConfig.from_pretrained(self.folder, trust_remote_code=trusted)
 
     def generation_defaults(self) -> dict[str, Any]:
         """What `generation_config.json` itself sets. transformers would add defaults of its own."""
@@ -84,20 +109,62 @@ class Checkpoint:
 
         if not any((self.folder / name).exists() for name in TOKENIZER_FILES):
             return None
+        trusted = self._settings.trust_remote_code
         with _reading(f"the tokenizer of {self.name}"):
-            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=trusted)
+
+    def images(self, family: ModelFamily, config: Any, tokenizer: Any) -> Images | None:
+        """`None` for a model that takes none. This gives transformers' tokenizer the processor's template."""
+        if family.build_image_processor is None or tokenizer is None:
+            return None
+        from mortice.server.images import Images
+
+        with _reading(f"the image processor of {self.name}"):
+            processor = family.build_image_processor(self.folder, config, tokenizer)
+        tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
+        return Images(processor, tokenizer, self._settings.image_hosts)
 
     def weight_files(self) -> list[str]:
-        names = [SINGLE_FILE]
-        if (self.folder / INDEX).exists() and not (self.folder / SINGLE_FILE).exists():
-            with _reading(f"the {INDEX} of {self.name}"):
-                names = sorted(set(json.loads(read_text_file(self.folder / INDEX))["weight_map"].values()))
-        if self._on_hub and not all((self.folder / name).exists() for name in names):
-            # The folder is named for its commit, so the weights are of the config's own revision.
-            self._download(names, self.folder.name, quiet=False)
-        for name in names:
-            if not (self.folder / name).is_file():
+        asked = self._settings.load_format
+        singles = [WEIGHT_FILES[asked]] if asked in WEIGHT_FILES else list(WEIGHT_FILES.values())
+        for single in singles:
+            index = self.folder / f"{single}.index.json"
+            sharded = index.exists() and not (self.folder / single).exists()
+            names = self._shards(index) if sharded else [single]
+            if self._on_hub and self._lacking(names):
+                # The folder is named for its commit, so the weights are of the config's own revision.
+                self._download(names, self.folder.name, quiet=False)
+            if not (lacking := self._lacking(names)):
+                return [str(self.folder / name) for name in names]
+            if sharded:
                 raise MorticeError(
-                    f"{self.name} has no {name}: Mortice loads weights from safetensors files."
+                    f"{self.name} is incomplete: it lacks {lacking[0]}, which its index names."
                 )
-        return [str(self.folder / name) for name in names]
+        raise MorticeError(f"{self.name} has no {' or '.join(singles)}{self._instead()}.")
+
+    def _lacking(self, names: list[str]) -> list[str]:
+        return [name for name in names if not (self.folder / name).is_file()]
+
+    def _shards(self, index: Path) -> list[str]:
+        with _reading(f"the {index.name} of {self.name}"):
+            names = sorted(set(json.loads(read_text_file(index))["weight_map"].values()))
+            suffix = Path(index.name.removesuffix(".index.json")).suffix
+            for name in names:
+                if Path(name).is_absolute() or ".." in Path(name).parts:
+                    raise MorticeError(f"The {index.name} of {self.name} names {name!r}, outside its folder.")
+                if Path(name).suffix != suffix:
+                    raise MorticeError(f"The {index.name} of {self.name} names {name!r}, no {suffix} file.")
+        if not names:
+            raise MorticeError(f"The {index.name} of {self.name} names no files.")
+        return names
+
+    def _instead(self) -> str:
+        """The end of a sentence about a missing file, if the weights are there in another format."""
+        from huggingface_hub import list_repo_files
+
+        names = [file.name for file in self.folder.glob("*")]
+        if self._on_hub:
+            with suppress(Exception):  # the sentence is true without it
+                names = list_repo_files(self.name, revision=self.folder.name)
+        found = [kind for suffix, kind in OTHER_FORMATS.items() if any(n.endswith(suffix) for n in names)]
+        return f": Mortice does not load its {found[0]} weights" if found else ""
