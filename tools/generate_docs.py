@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from mortice.cli.options import choices_of, default_of
+from mortice.cli.peers import ALIASES, INSTEAD, SGLANG_TOTAL_TOKENS
 from mortice.cli.plugins import support_table
 from mortice.registry import Registry
 from mortice.settings import Settings, flag
@@ -21,16 +22,41 @@ def settings_table() -> str:
     return "\n".join(rows)
 
 
+def aliases_table() -> str:
+    rows = ["| Flag | Of | Is taken as | Difference |", "| --- | --- | --- | --- |"]
+    order = list(Settings.model_fields)
+    for alias in sorted([*ALIASES, SGLANG_TOTAL_TOKENS], key=lambda alias: order.index(alias.setting)):
+        ours = flag(alias.setting)
+        if alias.switch is False:
+            ours = f"--no-{ours[2:]}"
+        elif isinstance(alias.switch, str):
+            ours += f" {alias.switch}"
+        rows.append(f"| `{alias.flag}` | {alias.peers} | `{ours}` | {alias.caveat} |")
+    return "\n".join(rows)
+
+
+def instead_table() -> str:
+    rows = ["| Flag | Instead |", "| --- | --- |"]
+    for flags, advice in INSTEAD.items():
+        row = f"| {', '.join(flags.split())} | {advice[0].upper()}{advice[1:]}. |"
+        rows.append(re.sub(r"--[a-z-]+", r"`\g<0>`", row))
+    return "\n".join(rows)
+
+
 def generated() -> dict[Path, str]:
     """What each page should hold."""
-    blocks = [(ROOT / "docs/settings.md", "settings", settings_table())]
+    blocks = [
+        (ROOT / "docs/settings.md", "settings", settings_table()),
+        (ROOT / "docs/migrating.md", "aliases", aliases_table()),
+        (ROOT / "docs/migrating.md", "instead", instead_table()),
+    ]
     backends = Registry().attention
     for readme in sorted(ROOT.glob("plugins/attention_*/README.md")):
         backend = backends[readme.parent.name.removeprefix("attention_")]
         blocks.append((readme, "support", support_table(backend.capabilities)))
-    pages = {}
+    pages: dict[Path, str] = {}
     for path, name, text in blocks:
-        before, _, after = re.split(f"<!-- /?{name} -->", path.read_text(encoding="utf-8"))
+        before, _, after = re.split(f"<!-- /?{name} -->", pages.get(path) or path.read_text(encoding="utf-8"))
         pages[path] = f"{before}<!-- {name} -->\n{text}\n<!-- /{name} -->{after}"
     return pages
 

@@ -3,8 +3,11 @@
 import asyncio
 import threading
 import weakref
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import aclosing
 from numbers import Integral
+from queue import SimpleQueue
 from typing import Any, Self, TypeVar
 
 from mortice.errors import EngineError, RequestError
@@ -17,6 +20,7 @@ from mortice.settings import Settings
 T = TypeVar("T")
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Check = Callable[[Any, SamplingParams], list[Choice]]
 
 
 def _run(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T:
@@ -87,16 +91,53 @@ class LLM:
         conversations = [listed] if listed and isinstance(listed[0], Mapping) else listed
         return self._complete(self._frontend.chat_choices, conversations, params)
 
-    def _complete(
-        self, check: Callable[[Any, SamplingParams], list[Choice]], inputs: list[Any], params: Params
-    ) -> list[Completion]:
+    def submit(self, prompt: Prompt | Messages, params: SamplingParams | None = None) -> Future[Completion]:
+        """Start on one prompt or conversation, and return at once. Cancelling the future aborts it."""
+        choices = self._check_one(prompt, params)
+
+        async def complete() -> Completion:
+            return (await self._frontend.complete(choices))[0]
+
+        return asyncio.run_coroutine_threadsafe(complete(), self._loop)
+
+    def stream(
+        self, prompt: Prompt | Messages, params: SamplingParams | None = None
+    ) -> Generator[Completion]:
+        """The output for one prompt or conversation, in parts as it comes. Closing the stream aborts it."""
+        choices, arrived = self._check_one(prompt, params), SimpleQueue[Completion | None]()
+
+        async def relay() -> None:
+            async with aclosing(self._frontend.stream(choices)) as stream:
+                async for parts in stream:
+                    for _, part in parts:
+                        arrived.put(part)
+
+        future = asyncio.run_coroutine_threadsafe(relay(), self._loop)
+        future.add_done_callback(lambda _: arrived.put(None))
+        try:
+            while part := arrived.get():
+                yield part
+            future.result()
+        finally:
+            future.cancel()
+
+    def _check_one(self, prompt: Prompt | Messages, params: SamplingParams | None) -> list[Choice]:
+        one: Any = prompt if isinstance(prompt, str) else _as_list(prompt, "prompt")
+        is_chat = one and isinstance(one[0], Mapping)
+        return self._check(
+            self._frontend.chat_choices if is_chat else self._frontend.prompt_choices, [one], params
+        )
+
+    def _complete(self, check: Check, inputs: list[Any], params: Params) -> list[Completion]:
+        return _run(self._frontend.complete(self._check(check, inputs, params)), self._loop)
+
+    def _check(self, check: Check, inputs: list[Any], params: Params) -> list[Choice]:
         each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(inputs)
         if len(each) != len(inputs) or not all(isinstance(one, SamplingParams) for one in each):
             raise RequestError(f"params must be one SamplingParams, or a list of {len(inputs)}.")
         if not self._close.alive:
             raise EngineError("This LLM has been closed.")
-        choices = [choice for pair in zip(inputs, each, strict=True) for choice in check(*pair)]
-        return _run(self._frontend.complete(choices), self._loop)
+        return [choice for pair in zip(inputs, each, strict=True) for choice in check(*pair)]
 
     def close(self) -> None:
         self._close()

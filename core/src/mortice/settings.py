@@ -2,6 +2,7 @@
 
 import os
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -22,8 +23,17 @@ def _split_commas(value: Any) -> Any:
     return split_names(value) if isinstance(value, str) else value
 
 
+def _also(**spellings: str) -> BeforeValidator:
+    """Take a choice in any letter case, and by the names that other servers give it."""
+    return BeforeValidator(lambda v: spellings.get(v.lower(), v.lower()) if isinstance(v, str) else v)
+
+
 Names = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split_commas)]
 Count = Annotated[int, Field(gt=0, lt=2**31)]
+HTTP_SETTINGS = (
+    *("host", "port", "served_model_name", "api_key", "cors_origins", "max_queue", "tool_format"),
+    *("replicas", "replica_cpus"),
+)
 
 
 def flag(name: str) -> str:
@@ -58,16 +68,21 @@ class Settings(BaseSettings):
     """Run the Python code that a checkpoint brings."""
     load_format: Literal["auto", "safetensors", "pt", "dummy"] = "auto"
     """`auto` prefers safetensors to `pt` (`.bin` files). `dummy` makes random weights, for benchmarks."""
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"], _also(half="float16", float="float32")
+    ] = "auto"
     """`auto` is the checkpoint's own where the device has it."""
-    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    kv_cache_dtype: Annotated[Literal["auto", "fp8"], _also(fp8_e4m3="fp8", fp8_e4m3fn="fp8")] = "auto"
     """`fp8` halves the cache at some cost in accuracy."""
     device: str = "auto"
     """`cpu`, `cuda` or `cuda:N`. `plan` also takes a card, such as `t4` or `sm75:22GiB`."""
     tensor_parallel_size: Count = 1
     """Devices to split the model over, from `--device` on. On a CPU they are processes."""
-    quantization: Literal["int8", "int4"] | None = None
-    """Quantise the weights as they load."""
+    quantization: Annotated[
+        Literal["int8", "int4", "gptq", "awq", "bitsandbytes"] | None,
+        _also(gptq_marlin="gptq", awq_marlin="awq"),
+    ] = None
+    """`int8` and `int4` quantise weights as they load. The others are checked against the checkpoint."""
 
     attention_plugin: Annotated[Names, Field(min_length=1)] = ("auto",)
     """A plugin that must serve, or several in order of preference. `auto` tries all by priority."""
@@ -119,20 +134,27 @@ class Settings(BaseSettings):
     """Most choices that may wait or run at once over HTTP. Past it, requests get a 429."""
     tool_format: Literal["auto", "hermes", "llama", "mistral"] = "auto"
     """How the model writes tool calls. `auto` goes by its chat template."""
+    replicas: Annotated[int, Field(gt=0, le=1024)] | None = None
+    """Serve this many copies of the model on Ray Serve, behind one port."""
+    replica_cpus: Count | None = None
+    """Cores for each of the replicas. Unset: one a rank or, for `serve` on a CPU, an equal share."""
     log_format: Literal["text", "json"] = "text"
     """`json` writes one object a line."""
-    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], _also(trace="debug", warn="warning", critical="error")
+    ] = "info"
     """`debug` adds the engine's stack traces."""
 
     @classmethod
-    def load(cls, **given: Any) -> "Settings":
+    def load(cls, spelt: Mapping[str, str] = {}, /, **given: Any) -> "Settings":
+        """`spelt` holds the flags that the user typed, where those are not the settings' own."""
         if "api_key" not in given and os.environ.get("MORTICE_API_KEY") == "":
             raise MorticeError("MORTICE_API_KEY is empty: give it a key, or unset it to serve without one.")
         try:
             return cls(**given)
         except ValidationError as error:
             first = error.errors()[0]
-            name = flag(str(first["loc"][0]))
+            name = spelt.get(setting := str(first["loc"][0])) or flag(setting)
             if first["type"] == "missing":
                 raise MorticeError("Name a model: a Hugging Face Hub name or a folder.") from None
             if first["type"] == "extra_forbidden":

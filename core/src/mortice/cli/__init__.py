@@ -2,13 +2,17 @@
 
 import sys
 from pkgutil import resolve_name
+from typing import Any
 
 import click
 
+from mortice.cli.terminal import tell
 from mortice.errors import MorticeError
 
 BUILT_IN = {
     "serve": "Serve a model over HTTP.",
+    "generate": "Continue one prompt, or every line of a JSON Lines file.",
+    "chat": "Talk to a model in the terminal.",
     "plan": "Show how a model would be served on a device, and why.",
     "plugins": "List the installed plugins and what they support.",
     "bench": "Measure a server or the attention plugins.",
@@ -32,6 +36,16 @@ class _Commands(click.Group):
         command.help = command.help or BUILT_IN[cmd_name]
         return command
 
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except click.NoSuchOption as error:
+            from mortice.cli.peers import instead_of
+
+            if advice := instead_of(error.option_name):
+                raise click.UsageError(f"There is no {error.option_name}: {advice}.") from None
+            raise
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         others = {name: command.get_short_help_str(80) for name, command in _from_plugins().items()}
         with formatter.section("Commands"):
@@ -39,7 +53,12 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+    cls=_Commands,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 110,
+        "token_normalize_func": lambda name: name.replace("_", "-"),  # vLLM takes either
+    },
 )
 @click.version_option(package_name="mortice-core", prog_name="mortice")
 def cli() -> None:
@@ -50,5 +69,5 @@ def main() -> None:
     try:
         cli(prog_name="mortice")
     except MorticeError as error:
-        click.echo(f"Error: {error}", err=True)
+        tell(f"Error: {error}")
         sys.exit(1)

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from mortice.bench.workload import FIRST_ORDINARY_TOKEN, Workload
-from mortice.cli.options import F, load_settings, settings_options
+from mortice.cli.options import F, engine_options, load_settings
 from mortice.errors import MorticeError
 
 
@@ -78,7 +78,7 @@ def serve(
 
 @bench.command()
 @_workload_options
-@settings_options
+@engine_options
 def offline(as_json: bool, **flags: Any) -> None:
     """Measure MODEL's throughput through the Python API."""
     from mortice.bench.offline import run
@@ -91,7 +91,7 @@ def offline(as_json: bool, **flags: Any) -> None:
 
 
 @bench.command()
-@settings_options
+@engine_options
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 def attention(as_json: bool, **flags: Any) -> None:
     """Time each attention plugin on MODEL's geometry, against the device's limits."""

@@ -1,6 +1,5 @@
 """`mortice serve`."""
 
-import logging
 import os
 import signal
 import socket
@@ -29,8 +28,6 @@ def _listen(host: str, port: int) -> socket.socket:
 @settings_options
 def serve(**flags: Any) -> None:
     settings = load_settings(flags)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("mortice").setLevel(settings.log_level.upper())
     # uvicorn drains, then raises the signal again. That should end the process even during a download.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     listener = _listen(settings.host, settings.port)
