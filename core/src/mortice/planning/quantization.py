@@ -1,35 +1,74 @@
 """What a checkpoint's config, or `--quantization`, says of how the weights are quantised."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mortice.errors import MorticeError
+from mortice.plugin import ModelDescription
 
 GROUP_SIZES = (128, 64, 32, 16)
 """Those that kernels read. Other groups are split into these, and padded."""
-ON_LOAD_GROUP = 64
+_HEAD = r".*lm_head$"
+
+
+@dataclass(frozen=True)
+class Rule:
+    """An exception, for the matrices whose names the pattern matches from their start."""
+
+    pattern: str
+    code_bits: int | None = None
+    """`None` leaves them unquantised."""
+    group: int = -1
 
 
 @dataclass(frozen=True)
 class Quantization:
     method: str
     """`gptq`, `awq`, `bitsandbytes`, or one of `ON_LOAD`."""
-    bits: float
-    """In memory, for each weight of the layers' matrices, scales and zero points included."""
-    group: int = ON_LOAD_GROUP
-    """Inputs that share a scale, or -1 for all. A matrix's own tensors may say otherwise."""
-    code_bits: int = 4
-    zeros_less_one: bool = False
-    """GPTQ's first format stores each zero point less one."""
+    code_bits: int
+    group: int
+    """Inputs that share a scale, or -1 for all."""
+    act_order: bool = False
+    zeros_less_one: str | None = None
+    """Where GPTQ's first format took one from each zero point: in its own `field`, or in the whole `word`."""
+    rules: tuple[Rule, ...] = ()
+    """The first that matches holds. They are for estimates: a stored matrix's tensors say what it is."""
+
+    @property
+    def bits(self) -> float:
+        """In memory for each weight, with scales and zero points."""
+        length = self.group if self.group > 0 else max(GROUP_SIZES)
+        return min(-(-length // size) * (size * self.code_bits + 32) for size in GROUP_SIZES) / length
+
+    def of(self, name: str) -> "Quantization | None":
+        """What the config says of one matrix."""
+        for rule in self.rules:
+            if re.match(rule.pattern, name):
+                return replace(self, code_bits=rule.code_bits, group=rule.group) if rule.code_bits else None
+        return self
 
 
-def _packed(method: str, bits: int, group: int = ON_LOAD_GROUP, zeros_less_one: bool = False) -> Quantization:
-    length = group if group > 0 else max(GROUP_SIZES)
-    cost = min(-(-length // size) * (size * bits + 32) for size in GROUP_SIZES)
-    return Quantization(method, cost / length, group, bits, zeros_less_one)
+ON_LOAD = {"int8": Quantization("int8", 8, 64), "int4": Quantization("int4", 4, 64)}
 
 
-ON_LOAD = {"int8": _packed("int8", 8), "int4": _packed("int4", 4)}
+def layer_bits(model: ModelDescription, quantization: Quantization | None, dense_bits: int) -> float:
+    """The mean over the layers' matrices. Those that share an input are merged, in the widest one's form."""
+    if quantization is None:
+        return dense_bits
+    names, mlp_in = model.names, [name for name in (model.names.gate, model.names.up) if name]
+    merged = [
+        (names.qkv, (model.num_heads + 2 * model.num_kv_heads) * model.head_dim),
+        ([names.attention_out], model.num_heads * model.head_dim),
+        (mlp_in, len(mlp_in) * model.mlp_size),
+        ([names.down], model.mlp_size),
+    ]
+    total = 0.0
+    for layer in map(names.layer.format, range(model.num_layers)):
+        for parts, size in merged:
+            forms = [quantization.of(f"{layer}.{part}") for part in parts]
+            total += size * max(form.bits if form else dense_bits for form in forms)
+    return total / (model.num_layers * sum(size for _, size in merged))
 
 
 def resolve(stored: Quantization | None, asked: str | None) -> tuple[Quantization | None, list[str]]:
@@ -57,12 +96,64 @@ def read_quantization(config: dict[str, Any] | None) -> Quantization | None:
     """From a `quantization_config`. A `ValueError` names what is not supported."""
     if not config:
         return None
-    if config.get("load_in_4bit"):
-        return _packed("bitsandbytes", 4)
-    if config.get("load_in_8bit"):
-        return _packed("bitsandbytes", 8, -1)
     method = str(config.get("quant_method")).lower()
-    if method not in ("gptq", "awq"):
+    if config.get("load_in_4bit") or config.get("load_in_8bit"):
+        quantization = _read_bitsandbytes(config)
+    elif method in ("gptq", "awq"):
+        quantization = _read_gptq_or_awq(method, config)
+    else:
         raise ValueError(f"quantisation by {method!r} is not supported")
-    layout = str(config.get("checkpoint_format") or config.get("format") or "gptq").lower()
-    return _packed(method, config.get("bits", 4), config.get("group_size", 128), layout == "gptq")
+    for rule in quantization.rules:
+        try:
+            re.compile(rule.pattern)
+        except re.error:
+            raise ValueError(f"the quantisation config has the bad pattern {rule.pattern!r}") from None
+    return quantization
+
+
+def _read_bitsandbytes(config: dict[str, Any]) -> Quantization:
+    skipped = [rf"(.*\.)?{re.escape(name)}(\.|$)" for name in config.get("llm_int8_skip_modules") or ()]
+    bits, group = (4, 64) if config.get("load_in_4bit") else (8, -1)
+    return Quantization("bitsandbytes", bits, group, rules=tuple(map(Rule, [*skipped, _HEAD])))
+
+
+def _read_gptq_or_awq(method: str, config: dict[str, Any]) -> Quantization:
+    layouts, widths = (("gptq", "gptq_v2"), (4, 8)) if method == "gptq" else (("gemm",), (4,))
+    keys = ("checkpoint_format", "format") if method == "gptq" else ("version", "checkpoint_format", "format")
+    layout = str(next((config[key] for key in keys if config.get(key)), layouts[0])).lower()
+    if config.get("is_marlin_format"):
+        layout = "marlin"
+    if config.get("backend") == "llm-awq":
+        layout = "llm-awq"
+    if layout not in layouts:
+        raise ValueError(f"{method} in the {layout!r} format is not supported, only {' and '.join(layouts)}")
+    if config.get("pack_dtype", "int32") != "int32":
+        raise ValueError(f"{method} packed into {config['pack_dtype']} is not supported, only int32")
+    for extra in ("rotation", "adapter"):  # each changes what the model computes
+        if config.get(extra):
+            raise ValueError(f"{method} with the {extra!r} option is not supported")
+
+    def sizes(given: dict[str, Any]) -> tuple[int, int]:
+        bits, group = given.get("bits", 4), given.get("group_size", 128)
+        if type(bits) is not int or bits not in widths:
+            raise ValueError(
+                f"{method} of {bits!r} bits is not supported, only {' and '.join(map(str, widths))}"
+            )
+        if type(group) is not int or (group < 1 and group != -1):
+            raise ValueError(f"{method}'s group_size is {group!r}, and must be -1 or a positive integer")
+        return bits, group
+
+    rules = [] if config.get("lm_head") else [Rule(_HEAD)]
+    for pattern, changes in (config.get("dynamic") or {}).items():
+        left_out = pattern.startswith("-:")
+        rules.append(
+            Rule(pattern[2:]) if left_out else Rule(pattern.removeprefix("+:"), *sizes(config | changes))
+        )
+    rules += [Rule(f".*{re.escape(name)}") for name in config.get("modules_to_not_convert") or ()]
+    if listed := config.get("modules_in_block_to_quantize"):
+        rules.append(Rule(f"(?!.*({'|'.join(re.escape(name) for names in listed for name in names)})$)"))
+    less_one = "word" if "gptqmodel" in str(config.get("meta")) else "field"
+    act_order = method == "gptq" and bool(config.get("desc_act"))
+    return Quantization(
+        method, *sizes(config), act_order, less_one if layout == "gptq" else None, tuple(rules)
+    )
