@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from mortice.models import vision
+from mortice.models import fallback, vision
 from mortice.plugin import Activation, ModelDescription, ModelFamily, Rope, WeightNames, hookimpl
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -146,6 +146,7 @@ def describe_text(config: Any) -> ModelDescription:
 def mortice_model_families() -> list[ModelFamily]:
     return [
         *vision.FAMILIES,
+        fallback.FAMILY,
         ModelFamily(name="llama", describe=_llama),
         ModelFamily(name="mistral", describe=_mistral),
         ModelFamily(name="qwen2", describe=_qwen2),

@@ -18,6 +18,22 @@ from mortice.plugin import WeightNames
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
+def missing_weight(name: str) -> MorticeError:
+    return MorticeError(f"The checkpoint lacks the weight {name}.")
+
+
+def extra_weight(name: str) -> MorticeError:
+    return MorticeError(f"The checkpoint has the weight {name}, for which its config has no place.")
+
+
+def misshapen_weight(name: str, stored: Sequence[int], wanted: Sequence[int]) -> MorticeError:
+    return MorticeError(f"The weight {name} is {list(stored)}, but the config implies {list(wanted)}.")
+
+
+def wrong_dtype(name: str, tensor: Tensor) -> MorticeError:
+    return MorticeError(f"The weight {name} is stored as {tensor.dtype}, which this version cannot load.")
+
+
 class _Safetensors:
     def names(self, file: str) -> list[str]:
         with safe_open(file, "pt") as tensors:
@@ -92,7 +108,7 @@ class StoredWeights:
     def raw(self, name: str) -> Tensor:
         """A tensor as it is stored. It is mapped, so only the parts that are used are read."""
         if name not in self:
-            raise MorticeError(f"The checkpoint lacks the weight {name}.")
+            raise missing_weight(name)
         name = self._stored_name(name)
         tensor = self._format.tensor(*self._places[name])
         self._unread.discard(name)
@@ -102,19 +118,14 @@ class StoredWeights:
     def read(self, name: str, *shape: int) -> Tensor:
         tensor = self.raw(name)
         if tensor.shape != shape:
-            raise MorticeError(
-                f"The weight {name} is {list(tensor.shape)}, but the config implies {list(shape)}."
-            )
+            raise misshapen_weight(name, tensor.shape, shape)
         if tensor.dtype not in _FLOATS:
-            raise MorticeError(
-                f"The weight {name} is stored as {tensor.dtype}, which this version cannot load."
-            )
+            raise wrong_dtype(name, tensor)
         return tensor
 
     def check_all_read(self) -> None:
         if self._unread:
-            _, name = self._places[min(self._unread)]
-            raise MorticeError(f"The checkpoint has the weight {name}, for which its config has no place.")
+            raise extra_weight(self._places[min(self._unread)][1])
 
 
 class RandomWeights:

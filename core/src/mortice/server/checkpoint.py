@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mortice.errors import MorticeError, one_line
+from mortice.planning.facts import has_own_model
 from mortice.plugin import ModelFamily
 from mortice.settings import Settings, read_text_file
 
@@ -53,7 +55,7 @@ class Checkpoint:
             self.folder = self._download([*SMALL_FILES, *code], settings.revision, quiet=True)
         if not (self.folder / "config.json").is_file():
             raise MorticeError(
-                f"{self.name} has no config.json, so it is not a transformers checkpoint{self._instead()}."
+                f"{self.name} has no config.json, so it is not a transformers checkpoint{self._why()}."
             )
 
     def _download(self, patterns: list[str], revision: str | None, quiet: bool) -> Path:
@@ -84,17 +86,28 @@ class Checkpoint:
                 f"{name!r} is neither a folder nor a model that the Hugging Face Hub shows you."
             ) from None
         except Exception as error:
+            if type(error).__name__ == "IncompleteSnapshotError":  # its first sentence names the files
+                raise MorticeError(f"{str(error).split('. ')[0]}, and the Hub cannot be reached.") from None
             reason = one_line(error.__cause__ or error).rstrip(".")
+            if not quiet:
+                raise MorticeError(f"Fetching the weights of {name} failed ({reason}).") from error
             raise MorticeError(
                 f"{name!r} is no folder, and fetching it from the Hub failed ({reason})."
             ) from error
 
     def config(self) -> Any:
-        from transformers import AutoConfig
+        from transformers import AutoConfig, PreTrainedConfig
 
-        trusted = self._settings.trust_remote_code
         with _reading(f"the config.json of {self.name}"):
-            return AutoConfig.from_pretrained(self.folder, trust_remote_code=trusted)
+            written, _ = PreTrainedConfig.get_config_dict(self.folder)
+            own_code = has_own_model(written.get("model_type"), written.get("auto_map"))
+            trusted = own_code and self._settings.trust_remote_code
+            config = AutoConfig.from_pretrained(self.folder, trust_remote_code=trusted)
+        beside = self.folder / "quantize_config.json"  # where AutoGPTQ keeps its settings
+        if not written.get("quantization_config") and beside.exists():
+            with _reading(f"the {beside.name} of {self.name}"):
+                config.quantization_config = {"quant_method": "gptq"} | json.loads(read_text_file(beside))
+        return config
 
     def generation_defaults(self) -> dict[str, Any]:
         """What `generation_config.json` itself sets. transformers would add defaults of its own."""
@@ -127,20 +140,26 @@ class Checkpoint:
     def weight_files(self) -> list[str]:
         asked = self._settings.load_format
         singles = [WEIGHT_FILES[asked]] if asked in WEIGHT_FILES else list(WEIGHT_FILES.values())
-        for single in singles:
+        for single in self._candidates(singles):
             index = self.folder / f"{single}.index.json"
             sharded = index.exists() and not (self.folder / single).exists()
             names = self._shards(index) if sharded else [single]
             if self._on_hub and self._lacking(names):
                 # The folder is named for its commit, so the weights are of the config's own revision.
-                self._download(names, self.folder.name, quiet=False)
+                # The Hub's client warns if no name matches, so one that does is added.
+                self._download([*names, "config.json"], self.folder.name, quiet=False)
             if not (lacking := self._lacking(names)):
                 return [str(self.folder / name) for name in names]
             if sharded:
-                raise MorticeError(
-                    f"{self.name} is incomplete: it lacks {lacking[0]}, which its index names."
-                )
-        raise MorticeError(f"{self.name} has no {' or '.join(singles)}{self._instead()}.")
+                raise MorticeError(f"{self.name} lacks {lacking[0]}, which its index names.")
+        raise MorticeError(f"{self.name} has no {' or '.join(singles)}{self._why()}.")
+
+    def _candidates(self, singles: list[str]) -> Iterator[str]:
+        yield from singles
+        names, _ = self._listing()
+        for single in singles:  # AutoGPTQ names its one file for its settings
+            if len(found := fnmatch.filter(names, f"gptq_model-*{Path(single).suffix}")) == 1:
+                yield found[0]
 
     def _lacking(self, names: list[str]) -> list[str]:
         return [name for name in names if not (self.folder / name).is_file()]
@@ -158,13 +177,19 @@ class Checkpoint:
             raise MorticeError(f"The {index.name} of {self.name} names no files.")
         return names
 
-    def _instead(self) -> str:
-        """The end of a sentence about a missing file, if the weights are there in another format."""
-        from huggingface_hub import list_repo_files
+    def _listing(self) -> tuple[list[str], bool]:
+        """The model's files, and whether those are all or only the cached ones."""
+        from huggingface_hub import HfApi
 
-        names = [file.name for file in self.folder.glob("*")]
         if self._on_hub:
-            with suppress(Exception):  # the sentence is true without it
-                names = list_repo_files(self.name, revision=self.folder.name)
+            with suppress(Exception):
+                return HfApi().list_repo_files(self.name, revision=self.folder.name), True
+        return [file.name for file in self.folder.glob("*")], not self._on_hub
+
+    def _why(self) -> str:
+        """The end of a sentence about a missing file, if there is more to say."""
+        names, complete = self._listing()
+        if not complete:
+            return ": only the cache was searched, because the Hub cannot be reached"
         found = [kind for suffix, kind in OTHER_FORMATS.items() if any(n.endswith(suffix) for n in names)]
         return f": Mortice does not load its {found[0]} weights" if found else ""
