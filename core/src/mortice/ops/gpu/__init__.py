@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from mortice.ops.gpu import linear, rows, sampling
+from mortice.ops.gpu import linear, quantized, rows, sampling
 from mortice.ops.layers import Linear, Norm
+from mortice.ops.quantized import PANEL, Packing
 from mortice.ops.reference import TorchOps
 
 FEW_ROWS = 16
@@ -19,10 +20,30 @@ TILE_ELEMENTS = 8192
 MIN_PROGRAMS = 128
 MAX_HELD_INPUTS = 32768
 SAMPLE_BLOCK = 4096
+PACKED_TILES = ((FEW_ROWS, 64, 3), (64, 128, 2))
+"""Rows, columns and stages for packed weights on tensor cores. For more rows, cuBLAS repays unpacking."""
+UNPACKED_WIDTH = 64
+RESIDENT_PROGRAMS = 4
+"""What a multiprocessor needs at once to keep the memory bus busy."""
 
 
 def _warps(elements: int, per_thread: int) -> int:
     return max(1, min(16, elements // (32 * per_thread)))
+
+
+def _shape(layer: Linear, packing: Packing) -> quantized.Shape:
+    panels, groups, words, _ = layer.weight.shape
+    return quantized.Shape(
+        inputs=layer.inputs,
+        outputs=layer.outputs,
+        activation=layer.activation,
+        gated=layer.gated,
+        bits=packing.bits,
+        group=packing.group,
+        panels=panels,
+        groups=groups,
+        words=words - 1,
+    )
 
 
 class GpuOps(TorchOps):
@@ -39,6 +60,11 @@ class GpuOps(TorchOps):
         )
         # Triton has no tensor cores before sm80, and exact float32 has none at all.
         self._few_rows = FEW_ROWS if self._capability >= 80 and dtype != torch.float32 else 1
+        multiprocessors = (
+            2 if device == "cpu" else torch.cuda.get_device_properties(device).multi_processor_count
+        )
+        # A counter for each tile that is split, which happens only to fewer tiles than fill the card.
+        self._arrivals = torch.zeros(RESIDENT_PROGRAMS * multiprocessors, dtype=torch.int32, device=device)
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         self._run(kernel, grid, *arguments, **options, **self._overlap, enable_fp_fusion=True)
@@ -56,15 +82,54 @@ class GpuOps(TorchOps):
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self._normalise(x, norm, torch.float32)
 
+    def matrix(self, layer: Linear) -> Tensor:
+        if (packing := layer.packing) is None:
+            return layer.weight
+        shape = _shape(layer, packing)
+        out = layer.weight.new_empty(layer.inputs, layer.outputs * (1 + layer.gated), dtype=self.dtype)
+        steps = cdiv(shape.groups * shape.group, quantized.DEPTH.value)
+        grid = cdiv(shape.panels * PANEL, UNPACKED_WIDTH), steps
+        tensors = layer.weight, packing.table, packing.order, out
+        self._launch(quantized.unpack, grid, *tensors, shape, UNPACKED_WIDTH)
+        return out.T
+
     def _is_fused(self, x: Tensor, layer: Linear) -> bool:
+        if layer.packing is not None:
+            return x.shape[0] <= (PACKED_TILES[-1][0] if self._few_rows > 1 else FEW_ROWS)
         if x.shape[0] == 1:
             return layer.inputs <= MAX_HELD_INPUTS
         return x.shape[0] <= self._few_rows and layer.weight.numel() <= FEW_ROWS_WEIGHTS
 
+    def _packed(self, x: Tensor, layer: Linear, packing: Packing, out: Tensor, add: bool) -> None:
+        count, shape = x.shape[0], _shape(layer, packing)
+        on_tensor_cores = count > 1 and self._few_rows > 1
+        if on_tensor_cores:
+            height, width, stages = next(tile for tile in PACKED_TILES if count <= tile[0])
+            all_steps = cdiv(shape.groups * shape.group, quantized.DEPTH.value)
+        else:
+            height, width = 1, PANEL
+            step_words = quantized.PIECES.value * min(shape.words, quantized.PIECE_WORDS.value)
+            all_steps = cdiv(shape.groups * shape.words, step_words)
+        tokens, blocks = cdiv(count, height), cdiv(shape.panels * PANEL, width)
+        # Too few tiles to fill the card are split along the inputs.
+        parts = min(quantized.MAX_PARTS.value, len(self._arrivals) // (tokens * blocks))
+        steps = cdiv(all_steps, max(1, parts))
+        grid = tokens, blocks, cdiv(all_steps, steps)
+        partials = out.new_empty((*grid, height, width) if grid[2] > 1 else 1, dtype=torch.float32)
+        tensors = x, layer.weight, packing.table, packing.order, layer.bias, out, partials, self._arrivals
+        if on_tensor_cores:
+            arguments = *tensors, steps, count, shape, add, height, width
+            self._launch(quantized.packed_rows, grid, *arguments, num_warps=width // 16, num_stages=stages)
+        else:
+            self._launch(quantized.packed_row, grid, *tensors, steps, shape, add)
+
     def _fused(self, x: Tensor, layer: Linear, norm: Norm | None, out: Tensor, add: bool = False) -> Tensor:
         count, weight_rows = x.shape[0], layer.weight.shape[0]
-        if norm is not None and (count > 1 or norm.bias is not None):
+        if norm is not None and (count > 1 or norm.bias is not None or layer.packing is not None):
             x, norm = self._normalise(x, norm, self.dtype), None
+        if layer.packing is not None:
+            self._packed(x, layer, layer.packing, out, add)
+            return out
         tensors = x, layer.weight, layer.bias, out
         shape = layer.inputs, layer.outputs, layer.activation, layer.gated, add
         if count == 1:
@@ -84,7 +149,8 @@ class GpuOps(TorchOps):
         count = x.shape[0]
         if self._is_fused(x, layer):
             return self._fused(x, layer, norm, x.new_empty(count, layer.outputs, dtype=self.dtype))
-        y = F.linear(x if norm is None else self._normalise(x, norm, self.dtype), layer.weight, layer.bias)
+        x = x if norm is None else self._normalise(x, norm, self.dtype)
+        y = F.linear(x, self.matrix(layer), layer.bias)
         if layer.activation is None:
             return y
         out, block = y.new_empty(count, layer.outputs), 1024
@@ -94,10 +160,11 @@ class GpuOps(TorchOps):
 
     def _wide_product(self, x: Tensor, layer: Linear, out: Tensor, add: bool) -> Tensor:
         """cuBLAS sums in float32, so it can write that, and add to the residual stream on the way."""
+        weight = self.matrix(layer)
         if x.is_cuda and x.dtype != out.dtype:
-            torch.addmm(out, x, layer.weight.T, out.dtype, beta=int(add), out=out)
+            torch.addmm(out, x, weight.T, out.dtype, beta=int(add), out=out)
         else:
-            out.addmm_(x.float(), layer.weight.T.float(), beta=int(add))
+            out.addmm_(x.float(), weight.T.float(), beta=int(add))
         return out if layer.bias is None else out.add_(layer.bias)
 
     def linear_add(self, x: Tensor, layer: Linear, residual: Tensor) -> None:

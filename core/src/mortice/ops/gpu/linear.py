@@ -21,9 +21,11 @@ def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _weight_rows(OUTPUTS: tl.constexpr, GATED: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """This program's rows of the weight: if gated, a gate's and its up's in turn. The last one repeats."""
-    number = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+def weight_rows(
+    block: tl.tensor, OUTPUTS: tl.constexpr, GATED: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """A block's rows of the weight: if gated, a gate's and its up's in turn. The last one repeats."""
+    number = block * WIDTH + tl.arange(0, WIDTH)
     if GATED:
         rows = tl.minimum(number // 2, OUTPUTS - 1) + number % 2 * OUTPUTS
     else:
@@ -45,8 +47,9 @@ def _load_inputs(x: tl.tensor, INPUTS: tl.constexpr, DEPTH: tl.constexpr, weight
 
 
 @triton.jit
-def _finish(
+def finish(
     sums: tl.tensor,
+    block: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
     OUTPUTS: tl.constexpr,
@@ -59,10 +62,7 @@ def _finish(
         y = _activate(gate, ACTIVATION) * up
     else:
         y = _activate(sums, ACTIVATION)
-    token, column = (
-        tl.arange(0, y.shape[0])[:, None],
-        tl.program_id(0) * y.shape[1] + tl.arange(0, y.shape[1]),
-    )
+    token, column = tl.arange(0, y.shape[0])[:, None], block * y.shape[1] + tl.arange(0, y.shape[1])
     place, inside = out + token * OUTPUTS + column, (token < count) & (column < OUTPUTS)
     if ADD:
         # No other program has these places. Unlike a load and a store, this waits for nothing.
@@ -89,7 +89,7 @@ def one_row(
     OVERLAP: tl.constexpr,
 ) -> None:
     """Each program holds `WIDTH` whole rows of the weight in registers before `x` is even ready."""
-    rows, k = _weight_rows(OUTPUTS, GATED, WIDTH), tl.arange(0, DEPTH)[None, :]
+    rows, k = weight_rows(tl.program_id(0), OUTPUTS, GATED, WIDTH), tl.arange(0, DEPTH)[None, :]
     held = tl.load(weight + rows[:, None] * INPUTS + k, k < INPUTS, 0.0, eviction_policy="evict_first")
     offsets = 0.0 if bias is None else tl.load(bias + rows).to(tl.float32)
     if norm_weight is not None:
@@ -101,7 +101,7 @@ def one_row(
     else:
         sums = tl.sum(held.to(tl.float32) * (inputs * gains), axis=1)
         sums *= tl.rsqrt(tl.sum(inputs * inputs) / INPUTS + eps)
-    _finish((sums + offsets)[None, :], out, 1, OUTPUTS, ACTIVATION, GATED, ADD)
+    finish((sums + offsets)[None, :], tl.program_id(0), out, 1, OUTPUTS, ACTIVATION, GATED, ADD)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -121,7 +121,10 @@ def few_rows(
     DEPTH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    rows, token = _weight_rows(OUTPUTS, GATED, WIDTH), tl.minimum(tl.arange(0, HEIGHT), count - 1)
+    rows, token = (
+        weight_rows(tl.program_id(0), OUTPUTS, GATED, WIDTH),
+        tl.minimum(tl.arange(0, HEIGHT), count - 1),
+    )
     offsets = 0.0 if bias is None else tl.load(bias + rows).to(tl.float32)[None, :]
     await_inputs(OVERLAP)
     sums = tl.zeros([HEIGHT, WIDTH], tl.float32)
@@ -132,7 +135,7 @@ def few_rows(
         if INTERPRETED:  # the interpreter multiplies bfloat16 as integers
             a, b = a.to(tl.float32), b.to(tl.float32)
         sums = tl.dot(a, tl.trans(b), sums, input_precision="ieee")
-    _finish(sums + offsets, out, count, OUTPUTS, ACTIVATION, GATED, ADD)
+    finish(sums + offsets, tl.program_id(0), out, count, OUTPUTS, ACTIVATION, GATED, ADD)
 
 
 @triton.jit
@@ -145,7 +148,7 @@ def activate(
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """What `_finish` does, for a product that cuBLAS made."""
+    """What `finish` does, for a product that cuBLAS made."""
     blocks: tl.constexpr = (OUTPUTS + BLOCK - 1) // BLOCK
     token, column = (
         (tl.program_id(0) // blocks).to(tl.int64),

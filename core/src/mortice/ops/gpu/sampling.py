@@ -13,6 +13,7 @@ TEMPERATURE, TOP_K, TOP_P = (
 MIN_P, UNIFORM, NOT_FINITE = (
     tl.constexpr(i) for i in (reference.MIN_P, reference.UNIFORM, reference.NOT_FINITE)
 )
+CONTROLS = tl.constexpr(reference.CONTROLS)
 SUMMARY = tl.constexpr(4)
 """For each block of a row: its largest logit (NaN if any is not finite), where that is, and its weight."""
 
@@ -31,7 +32,7 @@ def summarise(
     await_inputs(OVERLAP)
     x = tl.load(logits + row * SIZE + token, token < SIZE, float("-inf"))
     largest = tl.max(x)
-    temperature = tl.load(controls + row * (UNIFORM + 1) + TEMPERATURE)
+    temperature = tl.load(controls + row * CONTROLS + TEMPERATURE)
     summary = summaries + (row * tl.num_programs(1) + tl.program_id(1)) * SUMMARY
     tl.store(summary, largest + tl.sum(tl.where(token < SIZE, x * 0, 0.0)))
     tl.store(summary + 1, tl.min(tl.where(x == largest, token, SIZE)).to(tl.float32))
@@ -104,7 +105,7 @@ def draw(
 ) -> None:
     count: tl.constexpr = (SIZE + BLOCK - 1) // BLOCK
     row, block = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCKS)
-    logits, controls = logits + row * SIZE, controls + row * (UNIFORM + 1)
+    logits, controls = logits + row * SIZE, controls + row * CONTROLS
     summary = summaries + (row * count + block) * SUMMARY
     await_inputs(OVERLAP)
     tops = tl.load(summary, block < count, float("-inf"))
