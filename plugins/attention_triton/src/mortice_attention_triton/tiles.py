@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from mortice.plugin import AttentionSpec
+from mortice.plugin import DTYPE_BYTES, AttentionSpec
 
 FMA_ELEMENTS = 4096
 """Without tensor cores, the float32 elements of one operand. Three such fit the smallest card."""
@@ -44,6 +44,9 @@ def decode_tile(spec: AttentionSpec, card: Card) -> Tile:
     """For sequences with one query, whose speed is that of reading the cache."""
     dims = _padded_dims(spec)
     rows = min(_power_of_two(spec.group_size), 16, FMA_ELEMENTS // dims)
+    if 2 * _keys(FMA_ELEMENTS // dims) * dims * DTYPE_BYTES[spec.dtype] >= card.shared_bytes:
+        # With fewer rows, Triton keeps the keys and the values in shared memory at the same time.
+        rows = max(rows, 4)
     merged = min(32, 8192 // (rows * dims))
     if not _on_tensor_cores(spec, card):
         return Tile(rows=rows, keys=_keys(FMA_ELEMENTS // dims), dims=dims, merged=merged)
