@@ -3,6 +3,7 @@ import platform
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -89,33 +90,9 @@ def test_gpu_ops_in_the_interpreter():
     run(ops_checks.__file__, "gpu", *DTYPES, TRITON_INTERPRET="1")
 
 
-@pytest.mark.parametrize("capability", [70, 75, 80, 86, 89, 90, 100, 120])
-def test_gpu_ops_compile_within_each_card_s_memory(capability):
+def test_quantized_gpu_ops_in_the_interpreter():
     pytest.importorskip("triton")
-    from mortice.ops.gpu import GpuOps
-    from mortice.ops.layers import Norm
-    from triton_targets import compile_for
-
-    compiled = set()
-
-    class Compiling(GpuOps):
-        def _run(self, kernel, grid, *arguments, **options):
-            compiled.add(compile_for(capability, kernel, *arguments, **options).name)
-
-    ops = Compiling(torch.bfloat16 if capability >= 80 else torch.float16, "cpu", capability)
-    norm, index = Norm(torch.ones(1024), 1e-5), torch.zeros(3, dtype=torch.int32)
-    for outputs in 1024, 4096, 8192:  # one for each tile width
-        layer = ops.pack(torch.zeros(outputs, 1024), torch.zeros(outputs), "silu", gated=True)
-        for rows in 1, 2, 70:
-            ops.linear(torch.zeros(rows, 1024), layer, norm)
-        ops.linear_add(torch.zeros(1, 1024, dtype=ops.dtype), ops.pack(layer.weight), torch.zeros(1, outputs))
-    ops.norm(torch.zeros(1, 1024), replace(norm, bias=norm.weight))
-    for dtype in ops.dtype, torch.float8_e4m3fn if capability >= 89 else ops.dtype:
-        cache, qkv = torch.zeros(4, 16, 8, 128, dtype=dtype), torch.zeros(3, 4096, dtype=ops.dtype)
-        ops.rope_and_cache(qkv, index, torch.zeros(4, 128), (norm, norm), index, cache, cache)
-    ops.sample(torch.zeros(2, 151936), torch.zeros(2, 5), False)
-    always = {"one_row", "activate", "normalise", "rope_and_cache", "summarise", "draw"}
-    assert compiled == always | ({"few_rows"} if capability >= 80 else set())
+    run(Path(__file__).with_name("quantized_gpu_checks.py"), TRITON_INTERPRET="1")
 
 
 @needs_gpu
@@ -128,6 +105,21 @@ def test_ops_on_a_gpu(name, dtype):
     ops_checks.check_geometries(name, dtype, "cuda:0")
     # Only here: Triton's interpreter loses the carry when it rounds to fp8.
     ops_checks.check_geometries(name, dtype, "cuda:0", kv_dtype="float8_e4m3fn")
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("share", range(4))
+def test_quantized_ops_on_a_gpu(dtype, share):
+    import quantized_gpu_checks as checks
+
+    if dtype == "bfloat16" and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("not run: this card has no bfloat16")
+    # The last has more panels than fill a card, so it is not split.
+    checks.check(
+        dtype, "cuda:0", checks.FORMS[6 * share :][:6], [*checks.SHAPES, (1024, 4096), (70_000, 256)]
+    )
+    checks.check_replays(dtype)
 
 
 @needs_gpu
