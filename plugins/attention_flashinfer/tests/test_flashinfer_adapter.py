@@ -130,3 +130,33 @@ def test_only_the_called_kernel_is_compiled():
         ["batch_prefill_paged_sm90_kernel_mask_1.cu"],
         ["batch_prefill_paged_kernel_mask_1.cu"],
     ]
+
+
+@pytest.mark.parametrize("graphed", [False, True])
+@pytest.mark.parametrize("options", [{"prefill": "fa3"}, {"prefill": "fa2", "decode": "plain"}], ids=str)
+def test_kernels_of_one_spec_keep_their_own_plans(options, graphed):
+    spec = replace(SPEC, window=17, lse=True)
+    batches = (DECODE, DECODE[::-1]) if graphed else (MIXED, MIXED[::-1])
+    steps = [(create(spec, **options), *paged(spec, lengths)) for lengths in batches]
+    for kernel, step, _ in steps:
+        kernel.plan(replace(step.batch, graphed=graphed))
+    for kernel, step, expected in steps:
+        outputs = step.outputs()
+        kernel.run(step.q, step.k_cache, step.v_cache, step.layer, *outputs)
+        assert fault(spec.dtype, outputs, expected) is None
+
+    # They share compiled modules, whose planners write these two buffers.
+    buffers = [
+        buffer.data_ptr()
+        for module in {launcher.module for launcher in (kernel.decode, kernel.prefill)}
+        for plan in module.plans
+        for buffer in (plan.int_workspace_buffer, plan.page_locked_int_workspace_buffer)
+    ]
+    assert len(set(buffers)) == len(buffers) >= 4
+
+
+@pytest.mark.parametrize("prefill", ["fa2", "fa3"])
+def test_non_causal_queries_may_outnumber_keys(prefill):
+    spec = replace(SPEC, causal=False, lse=True)
+    step, expected = paged(spec, [(1, 32), (40, 16), (2, 1)])
+    assert fault(spec.dtype, step.run(create(spec, prefill=prefill)), expected) is None

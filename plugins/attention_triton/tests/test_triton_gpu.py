@@ -24,7 +24,7 @@ def kernel():
     return mortice_attention_backends()[0].create(SPEC, limits)
 
 
-def test_merges_never_see_the_parts_of_an_earlier_launch(kernel):
+def test_merges_never_see_the_parts_of_an_earlier_launch_on_a_gpu(kernel):
     trials = [Trial.draw(SPEC, [(1, 6000), (1, 900), (9, 4000)], seed) for seed in range(2)]
     steps = [trial.paged(CAPABILITIES, local_device("cuda")) for trial in trials]
     outputs = [steps[turn % 2].run(kernel) for turn in range(400)]
@@ -33,7 +33,7 @@ def test_merges_never_see_the_parts_of_an_earlier_launch(kernel):
     assert all(torch.equal(out, outputs[turn % 2][0]) for turn, (out, _) in enumerate(outputs))
 
 
-def test_nothing_is_compiled_after_create(kernel, monkeypatch):
+def test_nothing_is_compiled_after_create_on_a_gpu(kernel, monkeypatch):
     from triton import knobs
 
     compiled = []

@@ -37,3 +37,16 @@ def test_graphed_steps_keep_their_grid_and_leave_no_earlier_job(group):
         job_counts.append(int(Jobs(*launcher.jobs[: launcher.programs].T).parts.count_nonzero()))
     assert len(launches) == 1
     assert job_counts[0] == job_counts[2] < job_counts[1]
+
+
+def test_launchers_of_one_spec_share_no_memory():
+    spec = AttentionSpec(
+        num_heads=2, num_kv_heads=1, head_dim=8, dtype="float16", kv_dtype="float16", page_size=16, scale=1
+    )
+    limits = KernelLimits(device=CPU, max_sequences=1, max_tokens=1, max_pages=64)
+    launchers = [Launcher(spec, limits, H100, decode_tile(spec, H100), queries=1) for _ in range(2)]
+    for launcher, keys in zip(launchers, (700, 9), strict=True):
+        launcher.plan(Trial.draw(spec, [(1, keys)]).paged(CAPABILITIES, CPU).batch, np.arange(1))
+    assert [int(Jobs(*launcher.jobs[0]).end_key) for launcher in launchers] == [700, 9]
+    buffers = [(one.table, one.jobs, one.partials, one.arrivals) for one in launchers]
+    assert all(first.data_ptr() != second.data_ptr() for first, second in zip(*buffers, strict=True))

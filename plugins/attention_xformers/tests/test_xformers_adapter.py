@@ -92,6 +92,18 @@ def test_non_causal_queries_may_outnumber_keys():
     assert fault_in(replace(SPEC, causal=False, lse=True), [(40, 3), (2, 1)]) is None
 
 
+def test_kernels_of_one_spec_keep_their_own_plans():
+    spec = replace(SPEC, window=17, lse=True)
+    trials = [Trial.draw(spec, lengths) for lengths in (MIXED, MIXED[::-1])]
+    steps = [(create(spec), trial.paged(CAPABILITIES, HOST)) for trial in trials]
+    for kernel, step in steps:
+        kernel.plan(step.batch)
+    for (kernel, step), trial in zip(steps, trials, strict=True):
+        outputs = step.outputs()
+        kernel.run(step.q, step.k_cache, step.v_cache, step.layer, *outputs)
+        assert fault(spec.dtype, outputs, trial.expected()) is None
+
+
 def test_a_decode_step_is_one_launch_that_gathers_only_its_window(calls):
     assert fault_in(replace(SPEC, window=20), [(1, 5), (1, 100)]) is None
     assert [inputs.key.shape for inputs in calls] == [(1, 3 * (5 + 20), 1, 24)]
