@@ -38,6 +38,8 @@ dist: install
 
 # On a machine with no network: WHEELS holds `make dist`'s wheels, and those that the machine lacks.
 gpu-check:
+	$(if $(wildcard $(WHEELS)/*.whl),,$(error WHEELS=$(WHEELS) holds no wheels; `make dist` builds them))
 	rm -rf .gpu-site
 	$(PYTHON) -m pip install --quiet --no-index --no-deps --target .gpu-site $(WHEELS)/*.whl
-	PYTHONPATH=$(CURDIR)/.gpu-site $(PYTHON) tools/gpu_check.py $(PARTS)
+	PATH="$(CURDIR)/.gpu-site/bin:$$PATH" PYTHONPATH="$(CURDIR)/.gpu-site$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(PYTHON) tools/gpu_check.py $(PARTS)
