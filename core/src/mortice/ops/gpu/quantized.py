@@ -128,6 +128,7 @@ def _conclude(
     """The last part to arrive adds up all of them, in their order, so the result is always the same."""
     height: tl.constexpr = sums.shape[0]
     width: tl.constexpr = sums.shape[1]
+    activation: tl.constexpr = S.activation  # Triton 3.6 cannot pass a bare string
     block, parts = tl.program_id(1), tl.num_programs(2)
     is_last = parts == 1
     if parts > 1:
@@ -150,7 +151,7 @@ def _conclude(
             sums = tl.reshape(tl.permute(halves, (0, 1, 3, 2)), [height, width])
         if bias is not None:
             sums += tl.load(bias + weight_rows(block, S.outputs, S.gated, width)).to(tl.float32)[None, :]
-        finish(sums, block, out + tl.program_id(0) * S.outputs, count, S.outputs, S.activation, S.gated, ADD)
+        finish(sums, block, out + tl.program_id(0) * S.outputs, count, S.outputs, activation, S.gated, ADD)
 
 
 @triton.jit(do_not_specialize=["steps"])
