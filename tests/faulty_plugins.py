@@ -1,5 +1,6 @@
 """Attention plugins that outrank the real ones and then go wrong. Each entry point is one object here."""
 
+import copy
 import ctypes
 import subprocess
 import sys
@@ -23,8 +24,9 @@ class Faulty:
     def create(self, spec, limits):
         if self.building:
             spec = self.building(spec, limits) or spec
-        self.kernel = sdpa()[0].factory(spec, limits)
-        return self
+        created = copy.copy(self)
+        created.kernel = sdpa()[0].factory(spec, limits)
+        return created
 
     def plan(self, batch):
         self.lengths = batch.host_kv_lengths.tolist()

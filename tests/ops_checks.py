@@ -48,7 +48,10 @@ def check_geometries(name, dtype, device="cpu", kv_dtype=None):
             .to(torch_dtype(kv_dtype or dtype))
             .permute(0, 3, 1, 2)
         )
-        assert first_fault(create_ops(name, dtype, device), model, dtype, (keys, keys.contiguous())) is None
+        assert (
+            first_fault(create_ops(name, dtype, device), model, dtype, (keys, keys.contiguous()), True)
+            is None
+        )
 
 
 def check_wide_layers(name, dtype, device="cpu"):

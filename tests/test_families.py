@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+import transformers
 
 import tiny
+from inprocess import complete, engine_for, scored
 from mortice import LLM, SamplingParams
 
 SCORED = SamplingParams(max_tokens=24, temperature=1, seed=1, logprobs=0, prompt_logprobs=0, ignore_eos=True)
@@ -25,7 +27,35 @@ def worst_error(folder, model, **settings):
 @pytest.mark.parametrize(("plugin", "tuned_ops"), [("numba", True), ("sdpa", False)])
 def test_float32_on_a_cpu(tmp_path, family, plugin, tuned_ops):
     model = tiny.make(tmp_path, family, shard_size="200KB")
-    assert worst_error(tmp_path, model, device="cpu", attention_plugin=plugin, tuned_ops=tuned_ops) < 1e-4
+    engine = engine_for(tmp_path, attention_plugin=plugin, tuned_ops=tuned_ops)
+    assert (engine.plan.facts.family, engine.plan.graphs) == (tiny.CONFIGS[family][0], tuned_ops)
+    first = complete(engine, scored(PROMPTS))
+    assert max(tiny.logprob_errors(model, completion).max() for completion in first) < 1e-4
+    again = complete(engine, scored(PROMPTS, prompt_logprobs=None))
+    assert [one.cached_tokens for one in again] == [0, 0, 64, 128]
+    for one, other in zip(again, first, strict=True):
+        expected = [entry.logprob for entry in other.logprobs]
+        assert [entry.logprob for entry in one.logprobs] == pytest.approx(expected, abs=1e-4)
+
+
+def test_gemma_3_with_a_vision_tower_serves_its_text(tmp_path):
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    text = tiny.CONFIGS["gemma3"][1] | {"vocab_size": tiny.VOCABULARY}
+    config = transformers.Gemma3Config(text_config=text, vision_config=tower)
+    model = transformers.Gemma3ForConditionalGeneration(config).eval()
+    tiny.randomise(model).save_pretrained(tmp_path)
+    (completion,) = complete(engine_for(tmp_path), scored(PROMPTS[2:3]))
+    assert tiny.logprob_errors(model, completion).max() < 1e-4
+
+
+@pytest.mark.parametrize(("family", "cache"), [("mistral", 128), ("gemma3", 288)])
+def test_a_windowed_context_is_longer_than_its_cache(tmp_path, family, cache):
+    model = tiny.make(tmp_path, family)
+    engine = engine_for(tmp_path, kv_cache_tokens=cache, max_batch_tokens=40)
+    assert engine.plan.max_model_len == 512
+    (completion,) = complete(engine, scored([tiny.prompt(430)], 82))
+    assert tiny.logprob_errors(model, completion).max() < 1e-4
+    assert not engine.scheduler.preemptions
 
 
 @pytest.mark.parametrize(("dtype", "allowed"), [("float16", 0.01), ("bfloat16", 0.08)])

@@ -8,11 +8,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import safetensors.torch
-import tiny_vision
 import torch
 from PIL import Image
-from tiny_vision import data_url, file_of, picture
 
+import tiny_vision
 from mortice.errors import MorticeError, RequestError
 from mortice.models.decoder import Decoder
 from mortice.models.weights import RandomWeights, StoredWeights
@@ -23,6 +22,7 @@ from mortice.server import image_sources
 from mortice.server.checkpoint import Checkpoint
 from mortice.server.images import split_content
 from mortice.settings import Settings
+from tiny_vision import data_url, file_of, picture
 
 
 def read(folder, **settings):

@@ -2,17 +2,11 @@
 
 import pytest
 import torch
-import transformers
 
 import tiny
-from mortice.engine.messages import Request, Start
-from mortice.engine.probe import prove_attention, prove_ops
-from mortice.engine.startup import build_engine
-from mortice.planning.devices import local_device
-from mortice.planning.facts import ModelFacts
-from mortice.planning.plan import make_plan
-from mortice.registry import Registry
-from mortice.settings import Settings
+from inprocess import complete, engine_for
+from mortice.engine.messages import Request
+from mortice.engine.packing import padding_only
 
 REQUESTS = [
     Request(
@@ -33,46 +27,35 @@ REQUESTS = [
 class Replays:
     """Like a graph, it reads only the tensors that it was captured with."""
 
-    def __init__(self, runner):
-        self.runner, self.captured, self.count = runner, runner._prepare([], 8), 0
+    def __init__(self, worker, groups):
+        self.worker, self.captured, self.count = worker, worker._prepare(padding_only(8, groups)), 0
 
-    def size_for(self, sequences):
-        return 8 if sequences <= 8 else None
+    def size_for(self, sequences, shares_prefixes):
+        return 8 if sequences <= 8 and not shares_prefixes else None
 
     def forward(self, batch):
         self.count += 1
-        self.runner.attention.plan(self.captured)
-        return self.runner._forward(self.captured)
+        self.worker.attention.plan(self.captured)
+        return self.worker._run(self.captured)
 
 
-@torch.inference_mode()
 def run(folder, overlap, graphs):
-    registry = Registry()
-    facts = ModelFacts.read(transformers.AutoConfig.from_pretrained(folder), registry)
-    plan = make_plan(
-        facts,
-        local_device("cpu"),
-        Settings.load(model="any", graphs=False, kv_cache_tokens=384, max_batch_tokens=50),
-        registry,
-    )
-    start, announce = Start(plan, None, {}, "fcfs", True), lambda stage: None
-    kernels = prove_attention(start, registry, announce)
-    ops = prove_ops(plan, kernels, announce)
-    engine, _ = build_engine(start, [str(folder / "model.safetensors")], kernels, ops, registry, announce)
-    engine.overlap, engine.runner.graphs = overlap, Replays(engine.runner) if graphs else None
-    outputs = {request.id: [] for request in REQUESTS}
-    for progress in engine.run(REQUESTS):
-        scored = [*(progress.prompt_logprobs or []), *filter(None, [progress.logprobs])]
-        outputs[progress.id] += [entry.logprob for entry in scored] + [progress.token] * (
-            progress.token is not None
-        )
+    engine = engine_for(folder, graphs=False, kv_cache_tokens=192, max_batch_tokens=50, speculation=overlap)
+    engine.overlap, worker = overlap, engine.runner.worker
+    with torch.inference_mode():
+        worker.graphs = Replays(worker, len(engine.plan.context.groups)) if graphs else None
+    completions = complete(engine, REQUESTS)
     assert engine.scheduler.preemptions
-    assert not graphs or engine.runner.graphs.count > 50
-    return outputs
+    assert not graphs or worker.graphs.count > 50
+    return [
+        [entry.logprob for entry in one.prompt_logprobs + one.logprobs] + one.token_ids for one in completions
+    ]
 
 
-@pytest.mark.parametrize("graphs", [False, True])
-def test_overlapped_steps_give_what_plain_ones_do(tiny_llama, graphs):
-    expected = run(tiny_llama[0], overlap=False, graphs=False)
-    for request_id, output in run(tiny_llama[0], overlap=True, graphs=graphs).items():
-        assert output == pytest.approx(expected[request_id], abs=1e-4)
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_overlapped_steps_give_what_plain_ones_do(tmp_path, family):
+    tiny.make(tmp_path, family)
+    expected = run(tmp_path, overlap=False, graphs=False)
+    for graphs in False, True:
+        for output, plain in zip(run(tmp_path, overlap=True, graphs=graphs), expected, strict=True):
+            assert output == pytest.approx(plain, abs=1e-4)

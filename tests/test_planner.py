@@ -18,7 +18,6 @@ from mortice.settings import Settings
 
 GIB = 2**30
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
-ONE_DEVICE = "This version serves on one device: it cannot split a model yet."
 
 
 def model(family, layers, hidden, mlp, heads, kv_heads, vocabulary, positions, **more):
@@ -53,7 +52,9 @@ BLOOM = transformers.AutoConfig.for_model(
 def plan(config, device, failures=None, **settings):
     registry = Registry()
     facts, settings = ModelFacts.read(config, registry), Settings.load(model="any", **settings)
-    return report.as_json(make_plan(facts, named_card(device), settings, registry, failures or {}))
+    return report.as_json(
+        make_plan(facts, [*map(named_card, device.split())], settings, registry, failures or {})
+    )
 
 
 def test_r1_distill_on_a_t4_leaves_bfloat16_and_has_a_plugin_in_reserve():
@@ -81,14 +82,14 @@ def test_llama_70b_on_four_3090s_fits_only_with_quantisation_counted():
     assert narrow["memory"]["fits"]
     assert 8192 < narrow["max_model_len"] < 131072
     assert narrow["attention"][0]["window"] is None
-    assert narrow["problems"] == [ONE_DEVICE, "This version cannot load int8 weights yet."]
+    assert narrow["servable"]
 
 
 def test_qwen_72b_on_four_2080s_is_not_blamed_on_memory():
     verdict = plan(QWEN_72B, "sm75:22GiB", tensor_parallel_size=4)
     assert (verdict["dtype"], verdict["memory"]["fits"], verdict["max_model_len"]) == ("float16", True, 32768)
     assert 9 * GIB < verdict["memory"]["weights"] < 10.5 * GIB
-    assert verdict["problems"] == [ONE_DEVICE, "This version cannot load gptq weights yet."]
+    assert verdict["servable"]
 
 
 def test_gemma_27b_on_two_2080s_keeps_its_window_soft_cap_and_context():
@@ -110,11 +111,29 @@ def test_small_qwen_on_a_t4_needs_no_flag_and_also_runs_in_float32():
 
 def test_llava_s_decoder_on_eight_a10s_is_planned_by_its_group_of_seven():
     verdict = plan(LLAVA_TEXT, "a10", tensor_parallel_size=8)
-    assert (verdict["attention"][0]["group"], verdict["problems"]) == (7, [ONE_DEVICE])
+    assert (verdict["attention"][0]["group"], verdict["problems"]) == (7, [])
     with pytest.raises(MorticeError, match="these would: 1, 2, 4, 8"):
         plan(LLAVA_TEXT, "a10", tensor_parallel_size=3)
-    with pytest.raises(MorticeError, match="no model family 'llava_next'"):
-        plan(transformers.AutoConfig.for_model("llava_next"), "a10")
+    whole = plan(transformers.LlavaNextConfig(text_config=LLAVA_TEXT), "a10", tensor_parallel_size=8)
+    assert whole["servable"]
+    assert 0.5 * GIB < whole["memory"]["weights"] - verdict["memory"]["weights"] < 0.8 * GIB
+
+
+def test_cards_that_differ_get_what_all_of_them_have():
+    mixed = plan(QWEN_SMALL, "h100:8GiB v100", tensor_parallel_size=2)
+    (attention,) = mixed["attention"]
+    assert (mixed["dtype"], mixed["memory"]["free"], attention["plugin"]) == (
+        "float16",
+        7.5 * GIB,
+        "xformers",
+    )
+    (attention,) = plan(QWEN_SMALL, "v100 rtx5090", tensor_parallel_size=2)["attention"]
+    assert (attention["plugin"], *sorted(attention["rejected"])) == (
+        "triton",
+        "flashinfer",
+        "numba",
+        "xformers",
+    )
 
 
 def test_bloom_on_a_3090_has_its_geometry_read_rightly():
@@ -148,7 +167,7 @@ def test_a_missing_library_is_a_need_on_a_named_card_and_a_refusal_here(monkeypa
     attention = plan(R1_DISTILL, "h100")["attention"][0]
     assert (attention["plugin"], attention["needs"]["triton"]) == ("triton", ["needs triton"])
     registry, here = Registry(), replace(named_card("h100"), present=True)
-    made = make_plan(ModelFacts.read(R1_DISTILL, registry), here, Settings.load(model="any"), registry)
+    made = make_plan(ModelFacts.read(R1_DISTILL, registry), [here], Settings.load(model="any"), registry)
     assert (made.plugins, made.ops, made.attention[0].rejected["triton"]) == (
         ["sdpa"],
         "torch",

@@ -7,11 +7,11 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import pytest
-import tiny_quantized
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+import tiny_quantized
 from mortice.errors import MorticeError
 from mortice.models.matrices import check_no_bias, merge, read_matrix
 from mortice.models.weights import StoredWeights

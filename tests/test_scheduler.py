@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mortice.engine.messages import Request
-from mortice.engine.pages import NULL_PAGE
+from mortice.engine.pages import NULL_PAGE, PagePool
 from mortice.engine.scheduler import Scheduler
+from mortice.planning.groups import cache_groups, pages_held
 from mortice.registry import Registry
 
 POLICIES = Registry().policies
@@ -31,18 +32,20 @@ class Machine:
     """A slot holds the whole prefix that it was computed from, so any stale or foreign page shows."""
 
     def __init__(
-        self, policy="fcfs", pages=64, page_size=4, rows=8, budget=64, overlap=False, prefix_cache=True
-    ):
+        self, policy="fcfs", pages=64, page_size=4, rows=8, budget=64, overlap=False, prefix_cache=True,
+        windows=(None,), long_after=None,
+    ):  # fmt: skip
         self.scheduler = Scheduler(
             POLICIES[policy],
-            pages=pages,
-            page_size=page_size,
+            PagePool(pages, page_size, windows),
             max_sequences=rows,
             max_tokens=budget,
             prefix_cache=prefix_cache,
             wipe=self.wipe,
+            long_after=long_after,
         )
         self.page_size, self.rows, self.budget, self.overlap = page_size, rows, budget, overlap
+        self.windows, self.long_after = windows, long_after or 10**9
         self.slots, self.sampled, self.in_flight = {}, {}, None
         self.outputs, self.finished, self.computed = {}, {}, 0
 
@@ -50,26 +53,44 @@ class Machine:
         self.slots = {slot: held for slot, held in self.slots.items() if slot[0] not in pages}
 
     def compute(self, chunk):
-        sequence = chunk.sequence
-        tokens = sequence.tokens + ([self.sampled[sequence]] if chunk.start == len(sequence.tokens) else [])
-        for position in range(chunk.start + chunk.size):
-            slot = sequence.pages[position // self.page_size], position % self.page_size
-            assert NULL_PAGE < slot[0] <= self.scheduler.pool.size
-            if position >= chunk.start:
-                self.slots[slot] = tokens[: position + 1]
-            assert self.slots[slot] == tokens[: position + 1]
-        seen = tokens[: chunk.start + chunk.size]
+        sequence, end = chunk.sequence, chunk.start + chunk.size
+        if chunk.guess is not None:
+            tokens = [*self.last_seen, chunk.guess]
+        else:
+            tokens = sequence.tokens + (
+                [self.sampled[sequence]] if chunk.start == len(sequence.tokens) else []
+            )
+        assert bool(sequence.position_offset) == (len(tokens) > self.long_after)
+        for group, (window, table) in enumerate(zip(self.windows, sequence.holding.tables, strict=True)):
+            for position in range(max(0, chunk.start + 1 - window) if window else 0, end):
+                slot = table[position // self.page_size], position % self.page_size
+                assert NULL_PAGE < slot[0] <= self.scheduler.pool.size
+                held = group, sequence.position_offset, sequence.request.cache_salt, tokens[: position + 1]
+                if position >= chunk.start:
+                    self.slots[slot] = held
+                assert self.slots[slot] == held
+        seen = self.last_seen = tokens[:end]
         self.sampled[sequence] = next_token(seen)
         return -1 if POISON in seen else next_token(seen)
 
-    def step(self):
-        step = self.scheduler.schedule()
+    def step(self, guess=None):
+        guesses = {}
+        if guess:
+            self.retire()
+            guesses = {sequence: guess(sequence.tokens) for sequence in self.scheduler.running}
+        step = self.scheduler.schedule(guesses)
         self.computed += (size := sum(chunk.size for chunk in step))
         assert size <= self.budget
-        assert len({chunk.sequence.row for chunk in step}) == len(step) <= self.rows
+        assert len({chunk.sequence.row for chunk in step}) == len({chunk.sequence for chunk in step})
+        assert len(step) <= self.rows
         launched = (step, [self.compute(chunk) for chunk in step]) if step else None
-        if self.overlap:
-            launched, self.in_flight = self.in_flight, launched
+        self.retire()
+        self.in_flight = launched
+        if guess or not self.overlap:
+            self.retire()
+
+    def retire(self):
+        launched, self.in_flight = self.in_flight, None
         for progress in filter(None, self.scheduler.retire(*launched) if launched else []):
             assert progress.id not in self.finished
             self.outputs.setdefault(progress.id, []).extend(
@@ -88,34 +109,52 @@ class Machine:
         raise AssertionError("some request never ends")
 
 
-@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@settings(max_examples=800, derandomize=True, deadline=None, database=None)
 @given(st.randoms(use_true_random=True), st.sampled_from(sorted(POLICIES)), st.booleans(), st.booleans())
 def test_every_request_ends_rightly_and_every_page_comes_back(random, policy, overlap, prefix_cache):
-    pages, page_size = random.randint(1, 12), random.randint(1, 4)
-    machine = Machine(
-        policy, pages, page_size, random.randint(1, 6), random.randint(1, 20), overlap, prefix_cache
+    page_size, budget = random.randint(1, 4), random.randint(1, 20)
+    longest = random.randint(1, 12) * page_size
+    windows = random.choice([[None], [None], [3], [None, 1], [None, 5, 5], [2, 9]])
+    pages = sum(pages_held(longest, window, page_size, budget) for window in windows) + random.choice(
+        [0, 0, 9]
     )
-    stems = [random.choices([1, 2], k=pages * page_size) for _ in range(2)]
+    settings = random.randint(1, 6), budget, overlap, prefix_cache, windows, random.choice([None, None, 7])
+    machine = Machine(policy, pages, page_size, *settings)
+    stems = [random.choices([1, 2], k=longest) for _ in range(2)]
+
+    def guess(tokens):
+        guessed = []
+        for _ in range(random.randint(0, 5)):
+            guessed.append(next_token(tokens + guessed) if random.random() < 0.8 else 1)
+        return guessed
+
     requests, aborted = [], set()
     for _ in range(80):
         action = random.random()
         if action < 0.3:
-            prompt = random.choice(stems)[: random.randint(1, pages * page_size)]
+            prompt = random.choice(stems)[: random.randint(1, longest)]
             prompt[random.randrange(len(prompt))] = random.choice([1, 1, 2, 2, 3, 3, POISON])
             stops = frozenset([STOP] if random.random() < 0.3 else [])
-            room = random.randint(0, pages * page_size - len(prompt))
+            room = random.randint(0, longest - len(prompt))
             priority = random.randint(0, 2)
             requests.append(
                 Request(
-                    id=len(requests), prompt=prompt, max_tokens=room, stop_token_ids=stops, priority=priority
+                    id=len(requests),
+                    prompt=prompt,
+                    max_tokens=room,
+                    stop_token_ids=stops,
+                    priority=priority,
+                    cache_salt=random.choice([b"", b"", b"other"]),
                 )
             )
             machine.scheduler.add(requests[-1])
         elif action < 0.38 and requests:
             aborted.add(victim := random.choice(requests).id)
             machine.scheduler.abort(victim)
+        elif action < 0.39:
+            machine.scheduler.pool.forget_prefixes()
         else:
-            machine.step()
+            machine.step(guess if action > 0.8 else None)
     machine.drain()
 
     for request in requests:
@@ -154,6 +193,26 @@ def test_the_least_recently_used_prefix_goes_first():
     before = machine.computed
     machine.drain(Request(id=4, prompt=[1] * 9, max_tokens=1))
     assert machine.computed == before + 1
+
+
+def test_a_prefix_hit_needs_only_the_pages_that_each_group_will_read():
+    machine = Machine(pages=15, budget=8, windows=[None, 6])
+    machine.drain(Request(id=0, prompt=[*[1, 2, 3] * 13, 4], max_tokens=1))
+    machine.drain(Request(id=1, prompt=[*[1, 2, 3] * 13, 5], max_tokens=1))
+    assert machine.computed == 40 + 4
+    # The pages of this one's window were evicted, although the other group still has its prefix.
+    machine.drain(Request(id=2, prompt=[1, 2, 3] * 5, max_tokens=1))
+    assert machine.computed == 44 + 15
+
+
+def test_layers_are_cut_into_few_groups_with_little_waste():
+    def shape(windows):
+        return [(group.window, len(group.layers)) for group in cache_groups(windows)]
+
+    assert shape([4096] * 32) == [(4096, 32)]
+    assert shape([4096, None] * 23) == [(None, 23), (4096, 23)]
+    assert shape(([512] * 5 + [None]) * 8) == [(None, 8)] + [(512, 8)] * 5
+    assert shape(([512] * 5 + [None]) * 5 + [512] * 4) == [(None, 5)] + [(512, 5)] * 5 + [(512, 4)]
 
 
 def finishing_order(policy):

@@ -21,6 +21,7 @@ _SHAPE = {
     "head_dim": 64,
     "max_position_embeddings": 512,
 }
+_PHI3 = {name: size for name, size in _SHAPE.items() if name != "head_dim"}
 _LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 CONFIGS = {
     "llama": ("llama", _SHAPE),
@@ -67,6 +68,30 @@ CONFIGS = {
             "final_logit_softcapping": 5.0,
         },
     ),
+    "gemma3": (
+        "gemma3_text",
+        _SHAPE
+        | {"num_hidden_layers": 5, "sliding_window": 33, "query_pre_attn_scalar": 40}
+        | {
+            "layer_types": ["sliding_attention"] * 2
+            + ["full_attention", "sliding_attention", "full_attention"]
+        }
+        | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 100.0},
+    ),
+    "phi3": ("phi3", _PHI3 | {"sliding_window": 50}),
+    "phi3-long": (
+        "phi3",
+        _PHI3
+        | {"original_max_position_embeddings": 80, "partial_rotary_factor": 0.75, "tie_word_embeddings": True}
+        | {
+            "rope_scaling": {
+                "type": "longrope",
+                "short_factor": [1.0, 1.5] * 3,
+                "long_factor": [4.0, 9.0] * 3,
+            }
+        },
+    ),
+    "gpt2": ("gpt2", {"n_embd": 96, "n_layer": 3, "n_head": 6, "n_positions": 512}),
     "bloom": ("bloom", {"hidden_size": 96, "n_layer": 3, "n_head": 6}),
 }
 
@@ -81,6 +106,15 @@ def tokenizer():
     )
 
 
+def randomise(model, dtype=torch.float32):
+    """transformers starts norms at one and biases at zero, which would hide their misuse."""
+    for parameter in model.parameters():
+        spread = 0.2 if parameter.dim() == 1 else parameter.shape[1] ** -0.5
+        noise = torch.randn_like(parameter) * spread
+        parameter.data = (parameter + noise if parameter.dim() == 1 else noise).to(dtype)
+    return model
+
+
 def make(folder, name="llama", dtype=torch.float32, shard_size="1GB", **changes):
     """Save a checkpoint, and give transformers' model of it in float32."""
     family, shape = CONFIGS[name]
@@ -88,12 +122,7 @@ def make(folder, name="llama", dtype=torch.float32, shard_size="1GB", **changes)
     config = transformers.AutoConfig.for_model(family, vocab_size=VOCABULARY, **ids, **shape | changes)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    # transformers starts norms at one and biases at zero, which would hide their misuse.
-    for parameter in model.parameters():
-        spread = 0.2 if parameter.dim() == 1 else parameter.shape[1] ** -0.5
-        noise = torch.randn_like(parameter) * spread
-        parameter.data = (parameter + noise if parameter.dim() == 1 else noise).to(dtype)
-    model.save_pretrained(folder, max_shard_size=shard_size)
+    randomise(model, dtype).save_pretrained(folder, max_shard_size=shard_size)
     tokenizer().save_pretrained(folder)
     return model.float()
 
@@ -114,4 +143,8 @@ def logprob_errors(model, completion):
     reported = completion.prompt_logprobs + completion.logprobs
     assert [entry.token_id for entry in reported] == tokens[1:]
     expected = logprobs_after(model, tokens)[range(len(tokens) - 1), tokens[1:]]
+    short = (getattr(model.config, "rope_parameters", None) or {}).get("original_max_position_embeddings")
+    if model.config.model_type == "phi3" and len(completion.prompt_token_ids) <= (short or 0) < len(tokens):
+        # Until the text passed this length, it had other frequencies.
+        expected[:short] = logprobs_after(model, tokens[:short])[range(short), tokens[1 : short + 1]]
     return (torch.tensor([entry.logprob for entry in reported]) - expected).abs()

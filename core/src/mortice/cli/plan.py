@@ -8,7 +8,7 @@ import click
 
 from mortice.cli.options import load_settings, settings_options
 from mortice.errors import MorticeError
-from mortice.planning.devices import local_device, named_card
+from mortice.planning.devices import devices_for
 from mortice.planning.facts import ModelFacts
 from mortice.planning.plan import Plan, check_names, make_plan
 from mortice.registry import Registry
@@ -19,7 +19,7 @@ from mortice.settings import Settings
 def plan_for(settings: Settings, registry: Registry) -> Plan:
     check_names(settings, registry)
     facts = ModelFacts.read(Checkpoint(settings).config(), registry)
-    return make_plan(facts, named_card(settings.device) or local_device(settings.device), settings, registry)
+    return make_plan(facts, devices_for(settings.device, settings.tensor_parallel_size), settings, registry)
 
 
 @click.command()

@@ -1,4 +1,4 @@
-"""Packs a step into one buffer on the host, and uploads it in one copy to fixed addresses."""
+"""Puts a packed step on the device, in one copy and at fixed addresses."""
 
 import math
 from dataclasses import dataclass
@@ -7,184 +7,149 @@ from itertools import accumulate, cycle
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from mortice.engine.pages import NULL_PAGE
-from mortice.engine.sequence import Chunk
-from mortice.ops.reference import UNIFORM
+from mortice.engine.packing import Packed, Words
+from mortice.ops.reference import CONTROLS
+from mortice.planning.groups import CacheGroup
 from mortice.plugin import AttentionBatch, KernelLimits
-from mortice.plugin.noise import uniform
+from mortice.plugin.memory import lazy_zeros
 
-CONTROLS = UNIFORM + 1
 ALIGNMENT = 16
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
-    """A step on the device. For a graph it may be padded with one-token sequences on the null page."""
+class GroupBatch:
+    slots: Tensor
+    attention: AttentionBatch
+    prefixes: AttentionBatch | None = None
+    """One sequence for each run, with all of its queries. `attention` then has only the keys after these."""
 
+
+@dataclass(frozen=True, slots=True)
+class Batch:
     tokens: Tensor
     positions: Tensor
-    slots: Tensor
     last_rows: Tensor | None
     """Each sequence's last token, or `None` if that is every token."""
-    attention: AttentionBatch
-    controls: Tensor
-    all_greedy: bool
+    groups: list[GroupBatch]
+    runs: tuple[int, ...]
+    """The number of queries in each."""
+    controls: Tensor | None
     adjusted: Tensor | None
-    """[sequences that have penalties or biases, 2]: their places in the step, and their rows."""
 
 
-def has_adjustments(chunk: Chunk) -> bool:
-    request = chunk.sequence.request
-    return bool(
-        request.logit_bias
-        or request.presence_penalty
-        or request.frequency_penalty
-        or request.repetition_penalty != 1
-    )
-
-
-class BatchBuilder:
-    def __init__(self, limits: KernelLimits, page_size: int) -> None:
+class BatchBuffers:
+    def __init__(self, limits: KernelLimits, page_size: int, groups: list[CacheGroup]) -> None:
         sequences, tokens, device = limits.max_sequences, limits.max_tokens, limits.device.torch_name
-        self._page_size = page_size
-        # By row, and kept between steps.
-        self._tables = np.zeros((sequences, limits.max_pages), np.int32)
-        self._tabled = [0] * sequences
-        self._controls = np.zeros((sequences, CONTROLS), np.float32)
-        self._seeds = np.zeros(sequences, np.uint64)
-        self._adjusted_rows = np.zeros(sequences, bool)
-
+        self._page_size, self._sharing = page_size, [i for i, g in enumerate(groups) if g.shares_prefixes]
+        table_shape = len(groups) + len(self._sharing), sequences, limits.max_pages
         sizes = {
             "sampled": sequences,  # written on the device, and so not uploaded
             "tokens": tokens,
             "sources": tokens,  # where in the buffer each token is: just above, or among the sampled
             "positions": tokens,
-            "slots": tokens,
+            **{f"slots {group}": tokens for group in range(len(groups))},
             "offsets": sequences + 1,
             "lengths": sequences,
-            "last_rows": sequences,
+            "run offsets": sequences + 1,
+            "run lengths": sequences,
+            "own lengths": sequences,
+            "last rows": sequences,
             "controls": sequences * CONTROLS,
             "adjusted": sequences * 2,
-            "table": sequences * limits.max_pages,  # last, since only its start is in use
+            "tables": math.prod(table_shape),  # last, since only its start is in use
         }
         *starts, total = accumulate((-(-size // ALIGNMENT) * ALIGNMENT for size in sizes.values()), initial=0)
         self._starts = dict(zip(sizes, starts, strict=True))
-        self.token_store = torch.zeros(total, dtype=torch.int32, device=device)
-        """Begins with the last step's sampled tokens, which feed the next without visiting the host."""
+        self._store = lazy_zeros((total,), torch.int32, device)
+        self.sampled = self._store[:sequences]
+        """The last step's tokens, which feed the next without visiting the host."""
         self._on_cpu = device == "cpu"
-        # The device may not yet have read the last step's copy when the next is packed.
-        staging = (
-            [self.token_store]
-            if self._on_cpu
-            else [torch.zeros(total, dtype=torch.int32).pin_memory() for _ in "ab"]
-        )
+        # The device may not yet have read the last step's copy when the next is written.
+        staging = [self._store] if self._on_cpu else [torch.zeros(total).int().pin_memory() for _ in "ab"]
         self._staging = cycle([(tensor, tensor.numpy()) for tensor in staging])
         self._inputs = torch.zeros(tokens, dtype=torch.int32, device=device)
-        self._on_device = lru_cache(256)(self._slice)  # making views costs more than filling them
-        self._graph_table = torch.zeros(self._tables.shape, dtype=torch.int32, device=device)
+        self._token_places = np.arange(tokens, dtype=np.int32) + self._starts["tokens"]
+        self._graph_tables = lazy_zeros(table_shape, torch.int32, device)
+        # Making views costs more than filling them.
+        self._on_device, self._graph_table = lru_cache(1024)(self._view), lru_cache(256)(self._graph_view)
 
-    def _slice(self, name: str, *shape: int) -> Tensor:
+    def _view(self, name: str, shape: tuple[int, ...]) -> Tensor:
         start = self._starts[name]
-        words = self.token_store[start : start + math.prod(shape)].view(shape)
+        words = self._store[start : start + math.prod(shape)].view(shape)
         return words.view(torch.float32) if name == "controls" else words
 
-    def build(self, step: list[Chunk], graph_size: int | None = None) -> Batch:
+    def _graph_view(self, table: int, sequences: int) -> Tensor:
+        return self._graph_tables[table, :sequences]
+
+    def upload(self, step: Packed) -> Batch:
         staged, host = next(self._staging)
-        count, padding = len(step), (graph_size or len(step)) - len(step)
-        tokens, feedback = self._read_sequences(step)
-        rows, starts, sizes = (
-            np.array([(c.sequence.row, c.start, c.size) for c in step], np.intp).reshape(-1, 3).T
-        )
 
-        def field(name: str, size: int, padded_with: int | None = None) -> NDArray[np.int32]:
+        def put(name: str, words: Words) -> Tensor:
             start = self._starts[name]
-            if padding and padded_with is not None:
-                host[start + size : start + size + padding] = padded_with
-            return host[start : start + size]
+            host[start : start + words.size] = words.ravel()
+            return self._on_device(name, words.shape)
 
-        total, sequences, ends = len(tokens), count + padding, starts + sizes
-        offsets = field("offsets", sequences + 1)
-        offsets[1 : count + 1] = sizes.cumsum()
-        offsets[count + 1 :] = np.arange(total + 1, total + padding + 1)
-        owner = np.arange(count) if total == count else np.arange(count).repeat(sizes)
-        positions = np.arange(total) + (starts - offsets[:count])[owner]
-        pages, slots = np.divmod(positions, self._page_size)
-        width = -(-int(ends.max(initial=1)) // self._page_size)
-        table = field("table", sequences * width).reshape(sequences, width)
-        table[:count], table[count:] = self._tables[rows, :width], NULL_PAGE
-
-        field("tokens", total + padding)[:] = tokens + [0] * padding
-        sources = field("sources", total + padding)
-        sources[:] = np.arange(self._starts["tokens"], self._starts["tokens"] + total + padding)
-        if feedback:
-            sources[list(feedback)] = list(feedback.values())
-        field("positions", total, 0)[:] = positions
-        field("slots", total, NULL_PAGE)[:] = table[owner, pages] * self._page_size + slots
-        field("lengths", count, 1)[:] = ends
-        field("last_rows", count)[:] = offsets[1 : count + 1] - 1
-
-        controls = field("controls", count * CONTROLS).view(np.float32).reshape(count, CONTROLS)
-        controls[:] = self._controls[rows]
-        all_greedy = not controls[:, 0].any()
-        if not all_greedy:
-            controls[:, UNIFORM] = uniform(self._seeds[rows], ends.astype(np.uint64))
-        adjusted = [(i, rows[i]) for i in self._adjusted_rows[rows].nonzero()[0] if step[i].samples]
-        if adjusted:
-            field("adjusted", 2 * len(adjusted))[:] = np.ravel(adjusted)
+        tokens, tables, groups = step.tokens, step.tables, len(step.tables)
+        put("tokens", tokens)
+        sources = put("sources", np.where(tokens < 0, ~tokens, self._token_places[: len(tokens)]))
+        positions, slots = (
+            put("positions", step.positions),
+            [put(f"slots {g}", step.slots[g]) for g in range(groups)],
+        )
+        last_rows = None if len(tokens) == len(step.lengths) else put("last rows", step.offsets[1:] - 1)
+        controls = None if step.controls is None else put("controls", step.controls.view(np.int32))
+        adjusted = None if step.adjusted is None else put("adjusted", step.adjusted)
+        offsets = put("offsets", step.offsets), step.offsets
+        lengths = put("lengths", step.lengths), step.lengths
+        if step.runs:
+            tables, *split = self._split(step)
+            run_offsets, run_lengths, own_lengths = (
+                (put(f, words), words)
+                for f, words in zip(("run offsets", "run lengths", "own lengths"), split, strict=True)
+            )
+        device_tables = put("tables", tables)
 
         if not self._on_cpu:
-            used = slice(self._starts["tokens"], self._starts["table"] + table.size)
-            self.token_store[used].copy_(staged[used], non_blocking=True)
-        device_table = self._on_device("table", *table.shape)
-        if graph_size:
-            self._graph_table[:sequences, :width] = device_table
-            device_table = self._graph_table[:sequences]
-        inputs = self._inputs[: total + padding]
-        torch.index_select(self.token_store, 0, self._on_device("sources", total + padding), out=inputs)
-        return Batch(
-            tokens=inputs,
-            positions=self._on_device("positions", total + padding),
-            slots=self._on_device("slots", total + padding),
-            last_rows=None if total == count else self._on_device("last_rows", count),
-            attention=AttentionBatch(
-                query_offsets=self._on_device("offsets", sequences + 1),
-                kv_lengths=self._on_device("lengths", sequences),
-                page_table=device_table,
-                host_query_offsets=offsets,
-                host_kv_lengths=field("lengths", sequences),
-                host_page_table=table,
-                graphed=bool(graph_size),
-            ),
-            controls=self._on_device("controls", *controls.shape),
-            all_greedy=all_greedy,
-            adjusted=self._on_device("adjusted", len(adjusted), 2) if adjusted else None,
-        )
+            used = slice(self._starts["tokens"], self._starts["tables"] + tables.size)
+            self._store[used].copy_(staged[used], non_blocking=True)
+        if step.graphed:
+            self._graph_tables[: len(tables), : tables.shape[1], : tables.shape[2]] = device_tables
+        inputs = torch.index_select(self._store, 0, sources, out=self._inputs[: len(tokens)])
 
-    def _read_sequences(self, step: list[Chunk]) -> tuple[list[int], dict[int, int]]:
-        """Bring the rows up to date. Gives the step's tokens, and where to find those still on the device."""
-        tokens: list[int] = []
-        feedback = {}
-        for index, chunk in enumerate(step):
-            sequence, start, size, _, admitted = chunk
-            row, pages = sequence.row, sequence.pages
-            if admitted:
-                request = sequence.request
-                self._controls[row] = request.temperature, request.top_k, request.top_p, request.min_p, 0
-                self._seeds[row], self._adjusted_rows[row], self._tabled[row] = (
-                    request.seed,
-                    has_adjustments(chunk),
-                    0,
-                )
-            if (tabled := self._tabled[row]) < len(pages):
-                self._tables[row, tabled : len(pages)] = pages[tabled:]
-                self._tabled[row] = len(pages)
-            if start < len(sequence.tokens):
-                tokens += sequence.tokens[start : start + size]
-            else:
-                feedback[len(tokens)] = sequence.sampled_at
-                tokens.append(0)
-            sequence.sampled_at = index
-        return tokens, feedback
+        def attention(
+            table: int, offsets: tuple[Tensor, Words], lengths: tuple[Tensor, Words]
+        ) -> AttentionBatch:
+            count = len(lengths[1])
+            return AttentionBatch(
+                query_offsets=offsets[0],
+                kv_lengths=lengths[0],
+                page_table=self._graph_table(table, count) if step.graphed else device_tables[table, :count],
+                host_query_offsets=offsets[1],
+                host_kv_lengths=lengths[1],
+                host_page_table=tables[table, :count],
+                graphed=step.graphed,
+            )
+
+        batches = [GroupBatch(slots[group], attention(group, offsets, lengths)) for group in range(groups)]
+        for extra, group in enumerate(self._sharing if step.runs else (), groups):
+            own, shared = attention(group, offsets, own_lengths), attention(extra, run_offsets, run_lengths)
+            batches[group] = GroupBatch(slots[group], own, shared)
+        runs = tuple(run.chunks for run in step.runs)
+        return Batch(inputs, positions, last_rows, batches, runs, controls, adjusted)
+
+    def _split(self, step: Packed) -> tuple[Words, Words, Words, Words]:
+        """Cut each run's prefix off its sequences, into further tables.
+
+        Gives all the tables, the runs' query offsets and lengths, and the lengths that are left.
+        """
+        sizes, pages = np.array(step.runs, np.int32).T
+        offsets, own_lengths = np.array([0, *accumulate(sizes)], np.int32), step.lengths.copy()
+        own_lengths[: offsets[-1]] -= pages.repeat(sizes) * self._page_size
+        tables = np.concatenate([step.tables, step.tables[self._sharing]])
+        for extra, group in enumerate(self._sharing, len(step.tables)):
+            tables[extra, : len(sizes)] = step.tables[group, offsets[:-1]]
+            for start, end, shared in zip(offsets, offsets[1:], pages, strict=False):
+                tables[group, start:end, :-shared] = step.tables[group, start:end, shared:]
+        return tables, offsets, pages * self._page_size, own_lengths

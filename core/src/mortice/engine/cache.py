@@ -6,82 +6,114 @@ import torch
 from torch import Tensor
 
 from mortice.engine.batch import Batch
+from mortice.models.positions import rope_table
+from mortice.models.shard import Shard
 from mortice.ops.layers import Norm
 from mortice.ops.reference import TorchOps
-from mortice.plugin import (
-    AttentionKernel,
-    AttentionLayer,
-    AttentionSpec,
-    Capabilities,
-    Device,
-    ModelDescription,
-    Rope,
-)
-from mortice.plugin.memory import allocate_cache
+from mortice.planning.groups import depth_of
+from mortice.planning.plan import Plan
+from mortice.plugin import AttentionKernel, AttentionLayer, AttentionSpec, Capabilities
+from mortice.plugin.memory import cache_memory, in_order
 from mortice.plugin.reference import alibi_slopes
 
 
 @dataclass(frozen=True)
 class ProvedKernel:
+    """What attends for the layers of one cache group that have one spec."""
+
     plugin: str
+    group: int
     spec: AttentionSpec
     capabilities: Capabilities
     kernel: AttentionKernel
+    halves: tuple[AttentionKernel, AttentionKernel] | None = None
+    """For a sequence's own keys and for a shared prefix. Both give their log-sum-exp."""
 
 
-def _rope_table(rope: Rope, positions: int, device: str) -> Tensor:
-    """[positions, head dim]: the cosines, then the sines."""
-    angles = (
-        torch.arange(positions, device=device).float().outer(torch.tensor(rope.frequencies, device=device))
-    )
-    return torch.cat([angles.cos(), angles.sin()], dim=1) * rope.magnitude
+@dataclass
+class _Layer:
+    proved: ProvedKernel
+    depth: int
+    """Its place in its group's pages."""
+    rope: Tensor | None
+    head_norms: tuple[Norm, Norm] | None
+    caches: tuple[Tensor, ...] = ()
 
 
 class CachedAttention:
-    """Implements `PagedAttention`. All layers share one page table."""
+    """Implements `PagedAttention`."""
 
     def __init__(
         self,
-        model: ModelDescription,
+        plan: Plan,
         kernels: list[ProvedKernel],
         head_norms: list[tuple[Norm, Norm] | None],
         ops: TorchOps,
-        device: Device,
-        max_length: int,
+        shard: Shard,
     ) -> None:
-        by_window = {proved.spec.window: proved for proved in kernels}
-        self._kernels, self._ops, self._device, self._head_norms = kernels, ops, device, head_norms
-        self._layers = [by_window[window] for window in model.windows]
-        self._rope = _rope_table(model.rope, max_length, ops.device) if model.rope else None
-        slopes = alibi_slopes(model.num_heads).to(ops.device) if model.alibi else None
+        model, self._plan, self._kernels, self._ops = plan.facts.description, plan, kernels, ops
+        proved = {(one.group, one.spec.window): one for one in kernels}
+        ropes = [
+            model.window_rope if window and model.window_rope else model.rope for window in model.windows
+        ]
+        length = plan.context.wanted_length
+        tables = {rope: rope_table(rope, model.head_dim, length, ops.device) for rope in set(ropes) if rope}
+        self._layers = {
+            layer: _Layer(
+                proved[number, model.windows[layer]],
+                depth,
+                tables[rope] if (rope := ropes[layer]) else None,
+                head_norms[layer],
+            )
+            for number, group in enumerate(plan.context.groups)
+            for depth, layer in enumerate(group.layers)
+        }
+        slopes = alibi_slopes(model.num_heads)[shard.heads].to(ops.device, copy=True) if model.alibi else None
         self._parameters = AttentionLayer(alibi_slopes=slopes)
-        self._heads, self._head_dim = model.num_heads, model.head_dim
-        self._caches: list[tuple[Tensor, Tensor]] = []
+        self._heads, self._head_dim = kernels[0].spec.num_heads, model.head_dim
 
     def allocate(self, pages: int) -> None:
         """Make room for this many pages besides the null page, in place of what was there."""
-        self._caches = []
-        self._caches = [allocate_cache(k.spec, k.capabilities, pages + 1, self._device) for k in self._layers]
+        for layer in self._layers.values():
+            layer.caches = ()
+        spec, device = self._kernels[0].spec, self._plan.device
+        memory = [cache_memory(spec, pages + 1, device) for _ in range(depth_of(self._plan.context.groups))]
+        for layer in self._layers.values():
+            layer.caches = in_order(memory[layer.depth], layer.proved.capabilities)
 
     def wipe(self, pages: list[int]) -> None:
         index = torch.tensor(pages, dtype=torch.int64, device=self._ops.device)
-        for cache in (cache for pair in self._caches for cache in pair):
-            (cache.view(torch.uint8) if cache.dtype.itemsize == 1 else cache).index_fill_(0, index, 0)
+        for layer in {layer.depth: layer for layer in self._layers.values()}.values():
+            for cache in layer.caches:
+                (cache.view(torch.uint8) if cache.dtype.itemsize == 1 else cache).index_fill_(0, index, 0)
 
     def plan(self, batch: Batch) -> None:
         self._batch = batch
         for proved in self._kernels:
-            proved.kernel.plan(batch.attention)
+            group = batch.groups[proved.group]
+            if proved.halves and group.prefixes:
+                proved.halves[0].plan(group.attention)
+                proved.halves[1].plan(group.prefixes)
+            else:
+                proved.kernel.plan(group.attention)
 
-    def __call__(self, layer: int, qkv: Tensor) -> Tensor:
-        batch, (k_cache, v_cache) = self._batch, self._caches[layer]
+    def __call__(self, layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
+        batch, own = self._batch, self._layers[layer]
+        proved, (k_cache, v_cache), group = own.proved, own.caches, batch.groups[own.proved.group]
         self._ops.rope_and_cache(
-            qkv, batch.positions, self._rope, self._head_norms[layer], batch.slots, k_cache, v_cache
+            qkv, batch.positions, own.rope, own.head_norms, group.slots, k_cache, v_cache
         )
         (tokens, width), heads, head_dim = qkv.shape, self._heads, self._head_dim
-        q, out = (
-            qkv.as_strided((tokens, heads, head_dim), (width, head_dim, 1)),
-            qkv.new_empty(tokens, heads, head_dim),
-        )
-        self._layers[layer].kernel.run(q, k_cache, v_cache, self._parameters, out)
+        q = qkv.as_strided((tokens, heads, head_dim), (width, head_dim, 1))
+        out = qkv.new_empty(tokens, heads, head_dim)
+        parameters = self._parameters if sinks is None else AttentionLayer(sinks=sinks)
+        if proved.halves and group.prefixes:
+            sharing = sum(batch.runs)
+            shared = qkv.new_empty(sharing, heads, head_dim)
+            lse, shared_lse = (qkv.new_empty(rows, heads, dtype=torch.float32) for rows in (tokens, sharing))
+            proved.halves[0].run(q, k_cache, v_cache, parameters, out, lse)
+            proved.halves[1].run(q[:sharing], k_cache, v_cache, self._parameters, shared, shared_lse)
+            self._ops.merge(out[:sharing], lse[:sharing], shared, shared_lse)
+        else:
+            proved.kernel.run(q, k_cache, v_cache, parameters, out)
         return out.view(tokens, -1)

@@ -14,7 +14,7 @@ CUDA_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, *range(96, 512 + 1, 32))
 
 
 class Graphs(Protocol):
-    def size_for(self, sequences: int) -> int | None:
+    def size_for(self, sequences: int, shares_prefixes: bool) -> int | None:
         """The number of sequences to pad a step to, or `None` if it has no graph."""
 
     def forward(self, batch: Batch) -> Tensor:
@@ -40,9 +40,9 @@ class CudaGraphs:
                 self._graphs[size] = graph, hidden
         torch.cuda.synchronize()
 
-    def size_for(self, sequences: int) -> int | None:
+    def size_for(self, sequences: int, shares_prefixes: bool) -> int | None:
         index = bisect_left(self._sizes, sequences)
-        return self._sizes[index] if index < len(self._sizes) else None
+        return self._sizes[index] if index < len(self._sizes) and not shares_prefixes else None
 
     def forward(self, batch: Batch) -> Tensor:
         graph, hidden = self._graphs[len(batch.tokens)]
@@ -55,19 +55,22 @@ class CpuGraphs:
 
     MAX_SEQUENCES = 64
     """Beyond this, a step's Python is lost in its arithmetic."""
+    MAX_GRAPHS = 256
 
     def __init__(self, forward: Forward) -> None:
         from mortice.plugin.simd.tape import Recorder
 
         self._forward, self._recorder = forward, Recorder()
-        self._graphs: dict[int, tuple[Tensor, Callable[[], None]]] = {}
+        self._graphs: dict[tuple[int, ...], tuple[Tensor, Callable[[], None]]] = {}
 
-    def size_for(self, sequences: int) -> int | None:
+    def size_for(self, sequences: int, shares_prefixes: bool) -> int | None:
         return sequences if sequences <= self.MAX_SEQUENCES else None
 
     def forward(self, batch: Batch) -> Tensor:
-        if (size := len(batch.tokens)) in self._graphs:
-            self._graphs[size][1]()
+        if (shape := (len(batch.tokens), *batch.runs)) in self._graphs:
+            self._graphs[shape][1]()
         else:
-            self._graphs[size] = self._recorder.record(lambda: self._forward(batch))
-        return self._graphs[size][0]
+            if len(self._graphs) == self.MAX_GRAPHS:
+                del self._graphs[next(iter(self._graphs))]
+            self._graphs[shape] = self._recorder.record(lambda: self._forward(batch))
+        return self._graphs[shape][0]

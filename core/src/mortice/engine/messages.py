@@ -1,6 +1,7 @@
 """What the front and the engine say to each other: length-prefixed MessagePack on a socket pair.
 
 Start-up runs `Hello`, `Start`, `Proved`, `Load`, `Ready`, with `Stage` before each risky part.
+Other ranks than 0 send `Proved` once they are loaded, and then only last words.
 Then each side sends at most one message a step: `Work` and `Results`.
 """
 
@@ -90,6 +91,7 @@ class Start(Struct, tag=True):
     prefix_cache: bool
     stream_interval: float = 0.0
     """Seconds."""
+    speculation: bool = False
 
 
 class Load(Struct, tag=True):

@@ -1,18 +1,37 @@
-"""Launches a step on the device without waiting for it, and reads its results later."""
+"""Rank 0's part of a step: launches it on the device without waiting for it, and reads its results later."""
 
-from collections.abc import Iterable
+from bisect import bisect_left
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
+from safetensors.torch import load
 from torch import Tensor
 
-from mortice.engine.batch import Batch, BatchBuilder
-from mortice.engine.cache import CachedAttention
-from mortice.engine.graphs import CpuGraphs, CudaGraphs, Graphs
+from mortice.engine.batch import Batch
+from mortice.engine.packing import Packer
 from mortice.engine.sampler import Sampler, Scores, download, upload
 from mortice.engine.sequence import Chunk
+from mortice.engine.sharing import Run
+from mortice.engine.worker import Worker
+from mortice.ops.reference import TEMPERATURE
 from mortice.planning.memory import LOGIT_ROWS
-from mortice.plugin import Device, Model
+from mortice.plugin import ImageEncoder
+
+
+@dataclass
+class Computed:
+    """A step as far as its logits."""
+
+    step: list[Chunk]
+    batch: Batch
+    logits: Tensor
+    all_greedy: bool
+    prompt_scores: list[tuple[int, Scores]]
+    """With the place in the step of the chunk that they belong to."""
+    wanted: dict[int, int]
+    """The places that report log-probabilities, and their numbers of alternatives."""
+    constrained: list[int]
 
 
 @dataclass
@@ -23,7 +42,6 @@ class Launched:
     scored_chunks: list[int] = field(default_factory=list)
     scores: Scores | None = None
     prompt_scores: list[tuple[int, Scores]] = field(default_factory=list)
-    """With the place in the step of the chunk that they belong to."""
 
     def wait(self) -> list[int]:
         if self.done is not None:
@@ -34,80 +52,84 @@ class Launched:
 
 class Runner:
     def __init__(
-        self, model: Model, attention: CachedAttention, builder: BatchBuilder, sampler: Sampler
+        self, worker: Worker, packer: Packer, sampler: Sampler, encoder: ImageEncoder | None
     ) -> None:
-        self.attention = attention
-        self.graphs: Graphs | None = None
-        self._model, self._builder, self._sampler = model, builder, sampler
+        self.worker, self._packer, self._sampler, self._encoder = worker, packer, sampler, encoder
 
-    def capture(self, device: Device, max_sequences: int) -> None:
-        if device.type == "cpu":
-            self.graphs = CpuGraphs(self._forward)
-        else:
-            self.graphs = CudaGraphs(max_sequences, lambda size: self._prepare([], size), self._forward)
-
-    def run_without_attention(self, row_counts: Iterable[int], width: int) -> None:
-        for count in row_counts:
-            zeros = self._builder.token_store.new_zeros(count)
-            hidden = self._model.forward(zeros, zeros, lambda layer, qkv: qkv[:, :width].contiguous(), None)
-            self._model.logits(hidden).cpu()
-
-    def _prepare(self, step: list[Chunk], graph_size: int | None) -> Batch:
-        batch = self._builder.build(step, graph_size)
-        self.attention.plan(batch)
-        return batch
-
-    def _forward(self, batch: Batch, every_row: bool = False) -> Tensor:
-        rows = None if every_row else batch.last_rows
-        return self._model.forward(batch.tokens, batch.positions, self.attention, rows)
-
-    def launch(self, step: list[Chunk]) -> Launched:
-        scoring, wanted, decoding = [], {}, True
+    def forward(self, step: list[Chunk], runs: list[Run]) -> Computed:
+        scoring, wanted, constrained, decoding = [], {}, [], True
         for index, chunk in enumerate(step):
-            request = chunk.sequence.request
+            sequence, request = chunk.sequence, chunk.sequence.request
             decoding &= chunk.size == 1
             if chunk.admitted:
-                self._sampler.admit(chunk)
-            if request.prompt_logprobs is not None and chunk.sequence.unscored:
+                self._sampler.admit(sequence)
+            if request.prompt_logprobs is not None and sequence.unscored:
                 scoring.append(index)
             if request.logprobs is not None and chunk.samples:
                 wanted[index] = request.logprobs
+            if sequence.grammar is not None and chunk.samples:
+                constrained.append(index)
 
-        size = self.graphs.size_for(len(step)) if self.graphs and decoding else None
-        batch = self._prepare(step, size)
-        hidden = (
-            self.graphs.forward(batch)[: len(step)]
-            if self.graphs and size
-            else self._forward(batch, bool(scoring))
-        )
-        prompt_scores = [
-            (i, scores) for i in scoring for scores in self._score_prompt(step, i, batch, hidden)
-        ]
-        if scoring and batch.last_rows is not None:
-            hidden = hidden.index_select(0, batch.last_rows)
+        worker = self.worker
+        image_rows, image_values = self._images(step) if self._encoder else ([], None)
+        size = None
+        if worker.graphs and decoding and not image_rows:
+            size = worker.graphs.size_for(len(step), bool(runs))
+        packed = self._packer.pack(step, runs, size)
+        batch = worker.forward(packed, bool(scoring), image_rows, image_values=image_values)
+        scores = [(i, one) for i in scoring for one in self._score_prompt(step[i], int(packed.offsets[i]))]
+        all_greedy = packed.controls is None or not packed.controls[:, TEMPERATURE].any()
+        return Computed(step, batch, worker.logits(), all_greedy, scores, wanted, constrained)
 
-        logits, device = self._model.logits(hidden), str(hidden.device)
-        places = upload([*wanted], device) if wanted else None
+    def sample(self, computed: Computed) -> Launched:
+        step, logits, wanted = computed.step, computed.logits, computed.wanted
+        places = upload([*wanted], self.worker.device) if wanted else None
         logprobs = None if places is None else logits[places].log_softmax(dim=1)
-        tokens = self._sampler.sample(logits, batch)
-        usable = torch.clamp(tokens, min=0, out=self._builder.token_store[: len(step)])
-        launched = Launched(step, download(tokens), prompt_scores=prompt_scores, scored_chunks=[*wanted])
+        if computed.constrained:
+            self._constrain(step, computed.constrained, logits)
+        tokens = self._sampler.sample(logits, computed.batch, computed.all_greedy)
+        usable = torch.clamp(tokens, min=0, out=self.worker.buffers.sampled[: len(step)])
+        launched = Launched(step, download(tokens), None, [*wanted], None, computed.prompt_scores)
         if logprobs is not None:
             launched.scores = Scores.of(logprobs, usable[places], max(wanted.values()))
-        if hidden.is_cuda:
+        if logits.is_cuda:
             launched.done = torch.cuda.Event()
             launched.done.record()
         return launched
 
-    def _score_prompt(self, step: list[Chunk], index: int, batch: Batch, hidden: Tensor) -> list[Scores]:
+    def _constrain(self, step: list[Chunk], places: list[int], logits: Tensor) -> None:
+        masks = np.zeros((len(places), -(-logits.shape[1] // 32)), np.int32)
+        for mask, place in zip(masks, places, strict=True):
+            if (sequence := step[place].sequence).grammar is not None and not sequence.ended:
+                sequence.grammar.write_mask(sequence.tokens, mask)
+        self._sampler.forbid(logits, places, masks)
+
+    def _images(self, step: list[Chunk]) -> tuple[list[int], Tensor | None]:
+        """The step's placeholder tokens and their embeddings. An image is encoded when it is first needed."""
+        assert self._encoder is not None
+        rows, values, offset = [], [], 0
+        for sequence, start, size, *_ in step:
+            for number, image in enumerate(sequence.request.images):
+                first, end = bisect_left(image.positions, start), bisect_left(image.positions, start + size)
+                if first == end:
+                    continue
+                if (encoded := sequence.encoded_images.pop(number, None)) is None:
+                    encoded = self._encoder(load(image.inputs))
+                if end < len(image.positions):
+                    sequence.encoded_images[number] = encoded
+                rows += [offset + position - start for position in image.positions[first:end]]
+                values.append(encoded[first:end])
+            offset += size
+        return rows, torch.cat(values).float() if rows else None
+
+    def _score_prompt(self, chunk: Chunk, first_row: int) -> list[Scores]:
         """Each position predicts the prompt's next token. Logits are made a few rows at a time."""
-        sequence, start, size, _, _ = step[index]
-        request, offset = sequence.request, int(batch.attention.host_query_offsets[index]) - start
-        end, scores = min(start + size, len(request.prompt) - 1), []
-        for first in range(max(start, sequence.scored), end, LOGIT_ROWS):
+        sequence, request, offset = chunk.sequence, chunk.sequence.request, first_row - chunk.start
+        end, scores = min(chunk.start + chunk.size, len(request.prompt) - 1), []
+        for first in range(max(chunk.start, sequence.scored), end, LOGIT_ROWS):
             last = min(first + LOGIT_ROWS, end)
-            logprobs = self._model.logits(hidden[offset + first : offset + last]).log_softmax(dim=1)
-            targets = upload(request.prompt[first + 1 : last + 1], str(hidden.device))
+            logprobs = self.worker.logits(slice(offset + first, offset + last)).log_softmax(dim=1)
+            targets = upload(request.prompt[first + 1 : last + 1], self.worker.device)
             scores.append(Scores.of(logprobs, targets, request.prompt_logprobs or 0))
         sequence.scored = max(sequence.scored, end)
         return scores

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from mortice.engine.batch import Batch, has_adjustments
-from mortice.engine.sequence import Chunk
+from mortice.engine.batch import Batch
+from mortice.engine.sequence import Sequence
 from mortice.ops.reference import TorchOps
 from mortice.plugin.memory import lazy_zeros
 from mortice.request import Logprobs
@@ -55,10 +57,10 @@ class Sampler:
         self._bias = lazy_zeros((rows, vocab_size), torch.float32, ops.device)
         self._penalties = torch.zeros(rows, 3, device=ops.device)
 
-    def admit(self, chunk: Chunk) -> None:
-        if not has_adjustments(chunk):
+    def admit(self, sequence: Sequence) -> None:
+        if not sequence.adjusted:
             return
-        sequence, device = chunk.sequence, self._ops.device
+        device = self._ops.device
         request, tokens = sequence.request, upload(sequence.tokens, device)
         seen, output = self._seen[sequence.row].zero_(), tokens[len(request.prompt) :]
         seen.index_fill_(0, tokens[: len(request.prompt)], 1).index_add_(
@@ -70,10 +72,16 @@ class Sampler:
         penalties = [request.repetition_penalty, request.frequency_penalty, request.presence_penalty]
         self._penalties[sequence.row] = upload(penalties, device)
 
-    def sample(self, logits: Tensor, batch: Batch) -> Tensor:
+    def forbid(self, logits: Tensor, places: list[int], masks: NDArray[np.int32]) -> None:
+        device = self._ops.device
+        allowed = torch.from_numpy(masks).to(device, non_blocking=True)
+        self._ops.forbid(logits, upload(places, device).int(), allowed)
+
+    def sample(self, logits: Tensor, batch: Batch, all_greedy: bool) -> Tensor:
         """Overwrites `logits`."""
+        assert batch.controls is not None
         if batch.adjusted is None:
-            return self._ops.sample(logits, batch.controls, batch.all_greedy)
+            return self._ops.sample(logits, batch.controls, all_greedy)
         places, rows = batch.adjusted.long().T
         repetition, frequency, presence = self._penalties[rows].T[:, :, None]
         x, seen = logits[places], self._seen[rows]
@@ -82,6 +90,6 @@ class Sampler:
         logits[places] = (
             x.addcmul_(counts, -frequency).addcmul_(counts.clamp_(max=1), -presence).add_(self._bias[rows])
         )
-        tokens = self._ops.sample(logits, batch.controls, batch.all_greedy)
+        tokens = self._ops.sample(logits, batch.controls, all_greedy)
         self._seen[rows, tokens[places].clamp(min=0)] += 2
         return tokens

@@ -1,29 +1,27 @@
 """Assembles an engine, and tries it on real requests before it serves."""
 
-import torch
-
 from mortice.engine.loop import Engine
 from mortice.engine.messages import Request
+from mortice.engine.pages import PagePool
 from mortice.engine.runner import Runner
 from mortice.engine.scheduler import Scheduler
 from mortice.errors import ProbeFailure
 from mortice.planning.plan import Plan
 from mortice.plugin import SchedulerPolicy
 
-GRAPH_RESERVE = 512 * 2**20
-
 
 def make_engine(
     plan: Plan, policy: SchedulerPolicy, runner: Runner, pages: int, prefix_cache: bool
 ) -> Engine:
+    context, rope = plan.context, plan.facts.description.rope
     scheduler = Scheduler(
         policy,
-        pages=pages,
-        page_size=plan.context.page_size,
-        max_sequences=plan.context.max_sequences,
-        max_tokens=plan.max_batch_tokens,
+        PagePool(pages, context.page_size, [group.window for group in context.groups]),
+        max_sequences=context.max_sequences,
+        max_tokens=context.max_batch_tokens,
         prefix_cache=prefix_cache,
-        wipe=runner.attention.wipe,
+        wipe=runner.worker.wipe,
+        long_after=rope.long_after if rope else None,
     )
     return Engine(scheduler, runner, overlap=plan.device.type == "cuda")
 
@@ -65,16 +63,16 @@ class WarmUp:
             )
         # Or a run that failed to write the cache could read what the last one wrote.
         pages = min(
-            pages, sum(len(r.prompt) + r.max_tokens for r in requests) // self._plan.context.page_size + 6
+            pages, sum(self._plan.context.pages_for(len(r.prompt) + r.max_tokens) + 1 for r in requests)
         )
-        self._runner.attention.wipe(list(range(1, pages + 1)))
+        self._runner.worker.wipe(list(range(1, pages + 1)))
         return [0.0, *self._run(requests, pages)]
 
     def peak_workspace(self) -> int:
         """What a GPU needs beside the weights and the cache, measured on the largest step."""
         plan, context = self._plan, self._plan.context
-        count = min(context.max_sequences, plan.max_batch_tokens)
-        length = max(1, min(plan.max_batch_tokens // count, plan.max_model_len - 1))
+        count = min(context.max_sequences, context.max_batch_tokens)
+        length = max(1, min(context.max_batch_tokens // count, plan.max_model_len - 1))
         requests = [
             Request(
                 id=number,
@@ -87,13 +85,10 @@ class WarmUp:
             )
             for number in range(count)
         ]
-        pages = min(count * (length // context.page_size + 2), plan.cache_tokens // context.page_size)
-        self._runner.attention.allocate(pages)
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
+        pages = min(
+            count * context.pages_for(length + 2 * context.page_size), context.pages(plan.cache_tokens)
+        )
+        self._runner.worker.allocate(pages)
+        self._runner.worker.start_measuring()
         self._run(requests, pages)
-        transient = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-        self._runner.attention.allocate(0)
-        torch.cuda.empty_cache()
-        held = plan.memory.free - torch.cuda.mem_get_info()[0]
-        return max(0, held - plan.memory.weights) + transient + GRAPH_RESERVE * plan.graphs
+        return self._runner.worker.measured_workspace()

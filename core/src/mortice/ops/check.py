@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mortice.ops.layers import Norm
+from mortice.ops.quantized import Quantized
 from mortice.ops.reference import NOT_FINITE, TorchOps
 from mortice.plugin import DType, ModelDescription
 from mortice.plugin.trial import TOLERANCE, relative_error
@@ -18,18 +19,27 @@ Comparison = tuple[str, Tensor, Tensor]
 
 
 def first_fault(
-    ops: TorchOps, model: ModelDescription, dtype: DType, caches: tuple[Tensor, Tensor]
+    ops: TorchOps,
+    model: ModelDescription,
+    dtype: DType,
+    caches: tuple[Tensor, Tensor],
+    quantized: bool = False,
 ) -> str | None:
     """What `ops` gets wrong, or `None`. `caches` are scratch, of at least 70 slots."""
     check = _Check(ops, model)
     for rows in ROW_COUNTS:
-        for name, got, expected in (*check.linears(rows), *check.rope_and_cache(rows, *caches)):
+        for name, got, expected in (
+            *check.linears(rows),
+            *(check.quantized(rows) if quantized else ()),
+            *check.rope_and_cache(rows, *caches),
+            *check.merge(rows, caches[0].shape[3]),
+        ):
             allowed = 0.07 if got.dtype.itemsize == 1 else TOLERANCE[dtype]
             if got.shape != expected.shape or (error := relative_error(got, expected)) == math.inf:
                 return f"its {name} of {rows} rows is misshapen or not finite"
             if error > allowed:
                 return f"its {name} of {rows} rows is off by {error:.2g}, where {allowed:.2g} is allowed"
-    return check.sampling_fault()
+    return check.mask_fault() or check.sampling_fault()
 
 
 class _Check:
@@ -89,6 +99,47 @@ class _Check:
             yield "plain projection", ops.linear(self.there(x, ops.dtype), layer), expected
             ops.linear_add(self.there(x, ops.dtype), layer, got := self.there(total))
             yield "residual projection", got, total + expected
+
+    def quantized(self, rows: int) -> Iterator[Comparison]:
+        ops, exact, size, generator = self.ops, self.exact, self.model.hidden_size, self.generator
+        tuned_norm, norm = self.norms(size, bias=self.model.norm == "layer")
+        in_order, table = torch.arange(size) // 64, torch.linspace(-8, 8, 16).round_(decimals=1)
+        shuffled = in_order[torch.randperm(size, generator=generator)]
+        for name, bits, groups, values in (
+            ("8-bit", 8, in_order, None),
+            ("reordered 4-bit", 4, shuffled, None),
+            ("tabled 4-bit", 4, in_order, table),
+        ):
+            shape = OUTPUTS, int(groups.max()) + 1
+            codes = torch.randint(2**bits, (OUTPUTS, size), generator=generator).byte()
+            zeros = (torch.randint(-2, 3, shape, generator=generator) + 2 ** (bits - 1)) * (values is None)
+            scales = self.draw(*shape, scale=4 * size**-0.5) / 2**bits
+            weight, x = Quantized(bits, codes, scales, zeros.byte(), groups, values), self.draw(rows, size)
+            if bits == 8:
+                total = self.draw(rows, OUTPUTS)
+                ops.linear_add(self.there(x, ops.dtype), ops.pack(weight), got := self.there(total))
+                yield f"{name} projection", got, total + x @ weight.dense().T
+            else:
+                parts = self.draw(OUTPUTS), self.model.activation, values is None
+                got = ops.linear(self.there(x), ops.pack(weight, *parts), tuned_norm)
+                yield f"{name} MLP input", got, exact.linear(x, exact.pack(weight.dense(), *parts), norm)
+
+    def merge(self, rows: int, head_dim: int) -> Iterator[Comparison]:
+        (out, other), (lse, other_lse) = self.draw(2, rows, 3, head_dim), self.draw(2, rows, 3, scale=3)
+        got, theirs = self.there(out, self.ops.dtype), self.there(other, self.ops.dtype)
+        self.ops.merge(got, self.there(lse), theirs, self.there(other_lse))
+        shares = torch.stack([lse, other_lse]).softmax(dim=0)[..., None]
+        yield "merge", got, out * shares[0] + other * shares[1]
+
+    def mask_fault(self) -> str | None:
+        logits, rows = self.draw(3, self.model.vocab_size), torch.tensor([2, 0], dtype=torch.int32)
+        allowed = torch.randint(
+            -(2**31), 2**31, (2, -(-logits.shape[1] // 32)), generator=self.generator
+        ).int()
+        allowed[0, ::2], allowed[1, ::3] = 0, -1
+        self.ops.forbid(got := self.there(logits), self.there(rows), self.there(allowed))
+        self.exact.forbid(logits, rows, allowed)
+        return None if torch.equal(got.cpu(), logits) else "its mask forbids the wrong tokens"
 
     def rope_and_cache(self, rows: int, k_cache: Tensor, v_cache: Tensor) -> Iterator[Comparison]:
         model = self.model

@@ -3,6 +3,8 @@
 The residual stream and the logits are float32. Everything else is in the model's dtype.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,6 +18,8 @@ TEMPERATURE, TOP_K, TOP_P, MIN_P, UNIFORM = range(5)
 """The columns of `sample`'s controls."""
 CONTROLS = UNIFORM + 1
 NOT_FINITE = -1
+FORBIDDEN = -1e30
+"""The logit of a token that may not be drawn. It is finite, since one that is not means an overflow."""
 FP8_MAX = 448.0
 
 
@@ -120,6 +124,25 @@ class TorchOps:
                 cache.view(torch.uint8)[where] = (
                     new.clamp(-FP8_MAX, FP8_MAX).to(cache.dtype).view(torch.uint8)
                 )
+
+    def merge(self, out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> None:
+        """Make `out` the attention over two sets of keys, from that over each.
+
+        out, other: [tokens, heads, head dim]. lse, other_lse: float32 [tokens, heads].
+        """
+        out.copy_(other.float().lerp_(out.float(), (lse - other_lse).sigmoid_()[..., None]))
+
+    def forbid(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+        """In the int32 `rows` of the logits, make `FORBIDDEN` each token whose bit is clear.
+
+        allowed: int32 [len(rows), vocabulary / 32, rounded up], with token `t` at bit `t % 32`.
+        """
+        bits = (allowed[..., None] >> torch.arange(32, device=logits.device, dtype=torch.int32)) & 1
+        logits[rows] = logits[rows].masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, FORBIDDEN)
+
+    def in_python(self, work: Callable[..., object], *tensors: Tensor) -> None:
+        """Do in place what these ops cannot. Ops that are recorded make it a part of the recording."""
+        work(*tensors)
 
     def sample(self, logits: Tensor, controls: Tensor, all_greedy: bool) -> Tensor:
         """Draw an int32 token for each row of float32 logits, which may be overwritten.

@@ -2,6 +2,8 @@
 
 import platform
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -44,8 +46,8 @@ def named_card(name: str) -> Device | None:
     return Device("cuda", card, max(0, int(memory * GIB) - CUDA_CONTEXT_BYTES), capability, present=False)
 
 
-def local_device(name: str = "auto") -> Device:
-    """Look at this machine. For a GPU this makes a CUDA context."""
+def local_device(name: str = "auto", rank: int = 0, ranks: int = 1) -> Device:
+    """Look at this machine, as one rank sees it. For a GPU this makes a CUDA context."""
     if named_card(name):
         raise MorticeError(
             f"--device {name} is only for `mortice plan`; to run, use auto, cpu, cuda or cuda:N."
@@ -54,8 +56,19 @@ def local_device(name: str = "auto") -> Device:
         import torch
 
         if name != "auto" or torch.cuda.is_available():
-            return _cuda_device(int(name.partition(":")[2] or 0))
-    return Device("cpu", f"{platform.machine()} CPU", free_host_memory())
+            return _cuda_device(int(name.partition(":")[2] or 0) + rank)
+    return Device("cpu", f"{platform.machine()} CPU", free_host_memory() // ranks)
+
+
+def devices_for(name: str, ranks: int) -> list[Device]:
+    card = named_card(name)
+    return [card or local_device(name, rank, ranks) for rank in range(ranks)]
+
+
+def weakest(devices: Sequence[Device]) -> Device:
+    """The oldest card, with the least memory that any has."""
+    oldest = min(devices, key=lambda device: device.compute_capability)
+    return replace(oldest, memory=min(device.memory for device in devices))
 
 
 def _cuda_device(index: int) -> Device:

@@ -1,8 +1,10 @@
 """What a model needs of one device's memory, and the context that the rest can hold."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 
 from mortice.errors import MorticeError
+from mortice.planning.groups import CacheGroup, pages_held
 from mortice.planning.quantization import Quantization
 from mortice.plugin import DTYPE_BYTES, AttentionSpec, Device, DType, ModelDescription
 
@@ -38,11 +40,15 @@ def weight_bytes(
     model: ModelDescription, spec: AttentionSpec, ranks: int, quantization: Quantization | None
 ) -> int:
     size = DTYPE_BYTES[spec.dtype]
+    if model.parameters is not None:
+        return model.parameters * size
     attention = 2 * (spec.num_heads + spec.num_kv_heads) * model.head_dim
     mlp = (3 if model.names.gate else 2) * model.mlp_size / ranks
     layers = model.num_layers * model.hidden_size * (attention + mlp)
     tables = (1 if model.tied_head else 2) * model.vocab_size * model.hidden_size / ranks
-    return int(layers * (quantization.bits / 8 if quantization else size) + tables * size)
+    return int(
+        layers * (quantization.bits / 8 if quantization else size) + (tables + model.image_parameters) * size
+    )
 
 
 def activation_bytes(model: ModelDescription, dtype: DType, ranks: int, tokens: int, sequences: int) -> int:
@@ -70,11 +76,25 @@ class Context:
     asked_length: int | None
     asked_cache: int | None
     max_sequences: int
+    max_batch_tokens: int
     page_size: int
+    groups: list[CacheGroup]
 
     @property
     def wanted_length(self) -> int:
         return self.asked_length or self.model_limit or UNBOUNDED_CONTEXT
+
+    def pages(self, cache_tokens: int) -> int:
+        """A cache's size counts the tokens that it holds while no window has left any behind."""
+        return cache_tokens // self.page_size * len(self.groups)
+
+    def pages_for(self, length: int) -> int:
+        return sum(
+            pages_held(length, one.window, self.page_size, self.max_batch_tokens) for one in self.groups
+        )
+
+    def longest(self, cache_tokens: int, bound: int) -> int:
+        return bisect_right(range(1, bound + 1), self.pages(cache_tokens), key=self.pages_for)
 
     def fit(self, memory: Memory) -> tuple[int, int]:
         """The longest request and the cache's size, in tokens, or an error that says what to change."""
@@ -90,16 +110,16 @@ class Context:
                 f"for a cache in {gib(memory.budget)}: use more or larger devices, a narrower --dtype or "
                 "quantised weights, or lower --max-batch-tokens and --max-sequences."
             )
-        cache = -(-(self.asked_cache or 0) // page) * page or min(
-            room, self.max_sequences * -(-wanted // page) * page
-        )
+        enough = self.max_sequences * -(-self.pages_for(wanted) // len(self.groups)) * page
+        cache = -(-(self.asked_cache or 0) // page) * page or min(room, enough)
         if cache > room:
             raise MorticeError(
                 f"--kv-cache-tokens {self.asked_cache} does not fit: memory holds {room} tokens."
             )
-        if self.asked_length and self.asked_length > cache:
+        longest = self.longest(cache, wanted)
+        if self.asked_length and self.asked_length > longest:
             remedy = "--kv-cache-tokens" if self.asked_cache else "--memory-fraction"
             raise MorticeError(
                 f"--max-model-len {wanted} exceeds the cache of {cache} tokens: lower it, or raise {remedy}."
             )
-        return min(wanted, cache), cache
+        return longest, cache

@@ -2,38 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
 from mortice.errors import MorticeError
 from mortice.planning import memory
-from mortice.planning.devices import named_card
+from mortice.planning.devices import named_card, weakest
 from mortice.planning.facts import ModelFacts
+from mortice.planning.groups import CacheGroup, cache_groups, depth_of
 from mortice.planning.memory import Context, Memory
-from mortice.planning.quantization import ON_LOAD, Quantization
+from mortice.planning.quantization import Quantization, resolve
 from mortice.planning.selection import AttentionChoice, choose_attention
-from mortice.plugin import DTYPE_BYTES, AttentionSpec, Device, DType, Library, ModelDescription
+from mortice.plugin import DTYPE_BYTES, AttentionSpec, Capabilities, Device, DType, Library, ModelDescription
 from mortice.registry import Registry
 
 if TYPE_CHECKING:
     from mortice.settings import Settings
 
 # Besides attention plugins, these can fail when they are tried, and be done without.
-TUNED_OPS, GRAPHS = "tuned ops", "graphs"
+TUNED_OPS, GRAPHS, SHARED_PREFIXES = "tuned ops", "graphs", "shared-prefix attention"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     facts: ModelFacts
     device: Device
+    """Where the ranks' devices differ, what they all have."""
     ranks: int
     dtype: DType
     quantization: Quantization | None
     attention: list[AttentionChoice]
     ops: str
     graphs: bool
-    max_batch_tokens: int
     memory: Memory
     context: Context
     max_model_len: int = 0
@@ -62,15 +63,16 @@ def check_names(settings: Settings, registry: Registry) -> None:
 
 def make_plan(
     facts: ModelFacts,
-    device: Device,
+    devices: Sequence[Device],
     settings: Settings,
     registry: Registry,
     failures: Mapping[str, str] = {},
 ) -> Plan:
-    """`failures` says what went wrong with each part that has been tried on this machine."""
+    """`devices` has each rank's. `failures` says what went wrong with each part that has been tried."""
+    device = weakest(devices)
 
     def plan(dtype: DType, *notes: str) -> Plan:
-        made = _plan_in(dtype, facts, device, settings, registry, failures)
+        made = _plan_in(dtype, facts, devices, settings, registry, failures)
         return replace(made, notes=[*notes, *made.notes])
 
     if settings.dtype != "auto":
@@ -99,39 +101,44 @@ def _has_bfloat16(device: Device) -> bool:
 def _plan_in(
     dtype: DType,
     facts: ModelFacts,
-    device: Device,
+    devices: Sequence[Device],
     settings: Settings,
     registry: Registry,
     failures: Mapping[str, str],
 ) -> Plan:
-    model, ranks, problems = facts.description, settings.tensor_parallel_size, []
+    model, ranks, device, problems = facts.description, settings.tensor_parallel_size, weakest(devices), []
     specs = attention_specs(model, dtype, ranks, fp8_cache=settings.kv_cache_dtype == "fp8")
-    attention = choose_attention(specs, device, registry.attention, settings.attention_plugin, failures)
+    attention = choose_attention(specs, devices, registry.attention, settings.attention_plugin, failures)
     spec = attention[0].spec
-    capabilities = [registry.attention[choice.plugin].capabilities for choice in attention if choice.plugin]
+    chosen = {one.spec: registry.attention[one.plugin].capabilities for one in attention if one.plugin}
     if dtype == "bfloat16" and not _has_bfloat16(device):
         problems.append(f"sm{device.compute_capability} has no bfloat16: leave --dtype at auto.")
     problems += dict.fromkeys(_unserved(choice, settings) for choice in attention if choice.plugin is None)
 
-    quantization = facts.quantization or ON_LOAD.get(settings.quantization or "")
+    quantization, notes = resolve(facts.quantization, settings.quantization)
     tokens = settings.max_batch_tokens or (512 if device.type == "cpu" else 8192)
+    asked = settings.max_model_len, settings.kv_cache_tokens, settings.max_sequences
+    context = Context(model.max_positions, *asked, tokens, spec.page_size, [])
+    groups = _groups(model, chosen, devices, context.wanted_length, SHARED_PREFIXES not in failures)
+    context = replace(context, groups=groups)
+
     weights = memory.weight_bytes(model, spec, ranks, quantization)
     workspace = memory.activation_bytes(model, dtype, ranks, tokens, settings.max_sequences)
-    workspace += sum(declared.workspace_bytes for declared in capabilities)
+    workspace += sum(
+        declared.workspace_bytes * (3 if group.shares_prefixes else 1)
+        for group in groups
+        for kind, declared in chosen.items()
+        if any(model.windows[layer] == kind.window for layer in group.layers)
+    )
     budget = memory.budget(
         device, settings.memory_fraction, weights + workspace, bool(settings.kv_cache_tokens)
     )
-    per_token = 2 * model.num_layers * spec.num_kv_heads * spec.head_dim * DTYPE_BYTES[spec.kv_dtype]
-    fit = Memory(device.memory, budget, weights, workspace, per_token)
-    context = Context(
-        model.max_positions,
-        settings.max_model_len,
-        settings.kv_cache_tokens,
-        settings.max_sequences,
-        spec.page_size,
-    )
+    per_layer = 2 * spec.num_kv_heads * spec.head_dim * DTYPE_BYTES[spec.kv_dtype]
+    fit = Memory(device.memory, budget, weights, workspace, len(groups) * depth_of(groups) * per_layer)
 
-    notes = [f"Running without {part}: {failures[part]}." for part in (TUNED_OPS, GRAPHS) if part in failures]
+    notes = [*facts.notes, *notes]
+    optional = TUNED_OPS, GRAPHS, SHARED_PREFIXES
+    notes += [f"Running without {part}: {failures[part]}." for part in optional if part in failures]
     length = cache = 0
     try:
         length, cache = context.fit(fit)
@@ -141,18 +148,21 @@ def _plan_in(
         notes.append(
             f"The context is cut from {context.wanted_length} to the {length} tokens that the cache holds."
         )
-    if ranks > 1:
-        problems.append("This version serves on one device: it cannot split a model yet.")
-    if quantization:
-        problems.append(f"This version cannot load {quantization.method} weights yet.")
+    own_layers = registry.families[facts.family].build is not None
+    if own_layers and ranks > 1:
+        problems.append(
+            f"The {facts.family} family brings its own layers, which cannot be split over devices."
+        )
+    if own_layers and quantization:
+        problems.append(f"The {facts.family} family brings its own layers, which cannot be quantised.")
 
     ops = "torch"
     if settings.tuned_ops and TUNED_OPS not in failures:
         ops = "cpu" if device.type == "cpu" else "gpu"
         if ops == "gpu" and device.present and (lack := Library("triton", ">=3.6").lack()):
             ops, notes = "torch", [*notes, f"Running without {TUNED_OPS}: each {lack}."]
-    # A CPU can record only its own ops, which a family's own model does not use.
-    recordable = device.type == "cuda" or (ops == "cpu" and registry.families[facts.family].build is None)
+    # A CPU can record only its own ops, and a family's own layers may wait for the host.
+    recordable = not own_layers and (device.type == "cuda" or ops == "cpu")
     graphs = recordable and settings.graphs and GRAPHS not in failures
     return Plan(
         facts=facts,
@@ -162,8 +172,7 @@ def _plan_in(
         quantization=quantization,
         attention=attention,
         ops=ops,
-        graphs=graphs and all(declared.has_graphs_on(device) for declared in capabilities),
-        max_batch_tokens=tokens,
+        graphs=graphs and all(declared.has_graphs_on(device) for declared in chosen.values()),
         memory=fit,
         context=context,
         max_model_len=length,
@@ -171,6 +180,33 @@ def _plan_in(
         notes=notes,
         problems=problems,
     )
+
+
+def halves(spec: AttentionSpec) -> tuple[AttentionSpec, AttentionSpec]:
+    """The specs for a sequence's own keys and for a prefix that it shares. A sink counts once."""
+    return replace(spec, lse=True), replace(spec, lse=True, causal=False, sinks=False)
+
+
+def _groups(
+    model: ModelDescription,
+    chosen: Mapping[AttentionSpec, Capabilities],
+    devices: Sequence[Device],
+    longest: int,
+    may_share: bool,
+) -> list[CacheGroup]:
+    orders = {(one.key_order, one.value_order) for one in chosen.values()}
+    # A page passes from group to group, so it must be the same memory to every plugin.
+    passable = len(orders) == 1 or all(order[0] == 0 for pair in orders for order in pair)
+    groups = cache_groups([w if passable and w and w < longest else None for w in model.windows])
+    may_share &= any(
+        not any(declared.refusals(half, device) for half in halves(spec) for device in devices)
+        for spec, declared in chosen.items()
+        if spec.window is None and not spec.alibi
+    )
+    return [
+        replace(group, shares_prefixes=may_share and not any(model.windows[layer] for layer in group.layers))
+        for group in groups
+    ]
 
 
 def attention_specs(
@@ -199,6 +235,7 @@ def attention_specs(
             window=window,
             soft_cap=model.soft_cap,
             alibi=model.alibi,
+            sinks=model.sinks,
         )
         for window in dict.fromkeys(model.windows)
     ]

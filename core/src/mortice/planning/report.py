@@ -15,7 +15,7 @@ _OPS = {"cpu": "numba", "gpu": "Triton", "torch": "torch"}
 
 def _longest_context(plan: Plan) -> int:
     room = plan.cache_tokens or plan.memory.cache_room
-    return min(room, plan.context.model_limit or room)
+    return plan.context.longest(room, plan.context.model_limit or room)
 
 
 def as_json(plan: Plan) -> dict[str, Any]:
@@ -27,6 +27,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "device": asdict(plan.device),
         "tensor_parallel_size": plan.ranks,
         "dtype": plan.dtype,
+        "quantization": plan.quantization and plan.quantization.method,
         "ops": _OPS[plan.ops],
         "graphs": plan.graphs,
         "max_model_len": plan.max_model_len,
@@ -68,7 +69,8 @@ def as_table(plan: Plan) -> Table:
         table.add_row(Text(label), Text(text, style))
 
     model, memory = plan.facts.description, plan.memory
-    row("model", f"{plan.facts.family}, {model.num_layers} layers, {plan.dtype}")
+    weights = f", {plan.quantization.method} weights" if plan.quantization else ""
+    row("model", f"{plan.facts.family}, {model.num_layers} layers, {plan.dtype}{weights}")
     row("device", f"{plan.ranks} × {plan.device}" if plan.ranks > 1 else str(plan.device))
     for choice in plan.attention:
         row("attention", f"{model.windows.count(choice.spec.window)} layers: {describe_spec(choice.spec)}")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from mortice.planning.devices import weakest
 from mortice.plugin import AttentionBackend, AttentionSpec, Capabilities, Device
 from mortice.registry import Catalogue
 
@@ -31,15 +32,16 @@ def _refusals(capabilities: Capabilities, spec: AttentionSpec, device: Device) -
 
 def choose_attention(
     specs: Sequence[AttentionSpec],
-    device: Device,
+    devices: Sequence[Device],
     backends: Catalogue[AttentionBackend],
     preference: Sequence[str],
     failures: Mapping[str, str],
 ) -> list[AttentionChoice]:
     """A choice for each spec, at the one page size that lets the most preferred plugins serve.
 
-    `failures` holds what plugins did wrong when they were run.
+    A plugin must suit every device. `failures` holds what plugins did wrong when they were run.
     """
+    device, kinds = weakest(devices), {one.compute_capability: one for one in devices}.values()
     priorities = {name: backend.priority(device) for name, backend in backends.items()}
     ranked = sorted(backends, key=lambda name: -(priorities[name] or 0))
     automatic = [name for name in ranked if priorities[name] is not None]
@@ -50,7 +52,8 @@ def choose_attention(
     def choose(spec: AttentionSpec) -> AttentionChoice:
         rejected = {}
         for name in ranked:
-            reasons = _refusals(backends[name].capabilities, spec, device)
+            declared = backends[name].capabilities
+            reasons = list(dict.fromkeys(why for one in kinds for why in _refusals(declared, spec, one)))
             reasons += lacks[name] if device.present else []
             reasons += [failures[name]] if name in failures else []
             if not reasons and name not in order:

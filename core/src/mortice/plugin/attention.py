@@ -126,7 +126,8 @@ class AttentionBatch:
     graphed: bool = False
     """Every query has length one, and `run` is captured in a graph once for this number of
     sequences. Later steps call only `plan` and replay the graph, so whatever `run` reads must keep
-    its address, as the three device tensors here do, and its launches must suit any lengths."""
+    its address, as the three device tensors here do, and its launches must suit any lengths.
+    On a CPU a non-causal kernel is recorded too, with longer queries, once for each set of offsets."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -28,16 +28,23 @@ def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Tenso
     return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
+def cache_memory(spec: AttentionSpec, pages: int, device: Device) -> list[Tensor]:
+    """Zeros for one layer's keys and values, each contiguous [pages, page size, KV heads, head dim]."""
+    shape = (pages, spec.page_size, spec.num_kv_heads, spec.head_dim)
+    return [lazy_zeros(shape, torch_dtype(spec.kv_dtype), device.torch_name) for _ in "kv"]
+
+
+def in_order(memory: list[Tensor], capabilities: Capabilities) -> tuple[Tensor, Tensor]:
+    """The same memory and shapes, with the strides that a backend asks for."""
+
+    def view(tensor: Tensor, order: StrideOrder) -> Tensor:
+        stored = tensor.view([tensor.shape[axis] for axis in order])
+        return stored.permute([order.index(axis) for axis in range(4)])
+
+    return view(memory[0], capabilities.key_order), view(memory[1], capabilities.value_order)
+
+
 def allocate_cache(
     spec: AttentionSpec, capabilities: Capabilities, pages: int, device: Device
 ) -> tuple[Tensor, Tensor]:
-    """One layer's zeroed keys and values, each [pages, page size, KV heads, head dim]."""
-    shape = (pages, spec.page_size, spec.num_kv_heads, spec.head_dim)
-
-    def allocate(order: StrideOrder) -> Tensor:
-        stored = lazy_zeros(
-            tuple(shape[axis] for axis in order), torch_dtype(spec.kv_dtype), device.torch_name
-        )
-        return stored.permute([order.index(axis) for axis in range(4)])
-
-    return allocate(capabilities.key_order), allocate(capabilities.value_order)
+    return in_order(cache_memory(spec, pages, device), capabilities)

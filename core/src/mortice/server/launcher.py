@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from rich.console import Console
 
-from mortice.engine.messages import Hello, Load, Proved, Ready, Start, ToFront
+from mortice.engine.messages import Load, Proved, Ready, Start, ToFront
 from mortice.errors import MorticeError
 from mortice.planning.facts import ModelFacts
 from mortice.planning.plan import Plan, make_plan
@@ -77,16 +77,13 @@ class Launcher:
 
     async def _attempt(self, process: EngineProcess, failures: Mapping[str, str]) -> RunningEngine:
         settings = self._settings
-        await process.connect()
-        device = (await _expect(process, Hello)).device
-        plan = make_plan(self._facts, device, settings, self._registry, failures)
+        plan = make_plan(self._facts, await process.connect(), settings, self._registry, failures)
         if not plan.servable:
             raise MorticeError(" ".join(plan.problems))
         self._show(plan)
         options, interval = settings.options_by_plugin(), settings.stream_interval / 1000
-        process.send(
-            Start(plan, settings.plugins, options, settings.scheduler, settings.prefix_cache, interval)
-        )
+        scheduling = settings.scheduler, settings.prefix_cache, interval, settings.speculation
+        process.send(Start(plan, settings.plugins, options, *scheduling), every_rank=True)
         await _expect(process, Proved)
 
         process.expecting = False
@@ -96,7 +93,7 @@ class Launcher:
             else await asyncio.to_thread(self._checkpoint.weight_files)
         )
         process.expecting = True
-        process.send(Load(files))
+        process.send(Load(files), every_rank=True)
         ready = await _expect(process, Ready)
         log.info(
             "Engine %d is warm on %s, with a context of %d tokens and a cache of %d.",

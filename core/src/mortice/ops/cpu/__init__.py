@@ -1,18 +1,24 @@
 """The ops for CPUs, in numba."""
 
+import math
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mortice.ops.cpu import linear, rows, sampling
+from mortice.ops.cpu import linear, quantized, rows, sampling
 from mortice.ops.layers import Linear, Norm
-from mortice.ops.quantized import Quantized
+from mortice.ops.quantized import Quantized, to_panels
+from mortice.ops.quantized import pack as pack_codes
 from mortice.ops.reference import TorchOps
 from mortice.plugin import Activation
 from mortice.plugin.memory import lazy_zeros
 from mortice.plugin.simd import ELEMENTS, PANEL, operand_dtype, thread_count
+from mortice.plugin.simd.tape import in_python
 
-ARENA_ELEMENTS = 2**27
+ARENA_BYTES = 2**28
+PANELS_AT_A_TIME = 64
 THREADED_TOKENS = 16
 """Fewer rows than this are done faster than a second thread wakes."""
 
@@ -31,15 +37,21 @@ class CpuOps(TorchOps):
         self._threads = thread_count()
         self._operand_dtype = operand_dtype(dtype)
         self._element, self._operand = ELEMENTS[dtype], ELEMENTS[self._operand_dtype]
-        self._arena = self._scratch = torch.empty(0)
-        self._scratch_size = 0
+        self._arena = self._scratch = torch.empty(0, 0)
+        self._scratch_bytes = 0
 
-    def _allocate(self, count: int) -> Tensor:
+    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Weights lie end to end on huge pages, so that a prefetch past one layer starts on the next."""
-        if count > len(self._arena):
-            self._arena = lazy_zeros((max(count, ARENA_ELEMENTS),), self.dtype, self.device)
-        taken, self._arena = self._arena[:count], self._arena[count:]
-        return taken
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._arena):
+            self._arena = lazy_zeros((max(size, ARENA_BYTES),), torch.uint8, self.device)
+        taken, self._arena = self._arena[:size], self._arena[size:]
+        return taken.view(dtype).view(shape)
+
+    def _make_room(self, elements: int) -> None:
+        if (needed := 4 * elements) > self._scratch_bytes:
+            self._scratch = lazy_zeros((self._threads, needed), torch.uint8, self.device)
+            self._scratch_bytes = needed
 
     def pack(
         self,
@@ -48,20 +60,32 @@ class CpuOps(TorchOps):
         activation: Activation | None = None,
         gated: bool = False,
     ) -> Linear:
-        outputs, inputs = weight.shape[0] // (1 + gated), weight.shape[1]
-        if (needed := linear.scratch_elements(inputs)) > self._scratch_size:
-            self._scratch = lazy_zeros((self._threads, needed), self._operand_dtype, self.device)
-            self._scratch_size = needed
-        panels = linear.to_panels(F.pad(weight, (0, 1)) if inputs % 2 else weight, gated).to(self.dtype)
-        packed = self._allocate(panels.numel())
+        inputs = weight.shape[1]
+        shape = inputs, weight.shape[0] // (1 + gated), activation, gated
+        bias = None if bias is None else to_panels(bias.to(torch.float32, copy=True), gated).contiguous()
+        if isinstance(weight, Tensor):
+            self._make_room(linear.block_elements(inputs + 1))
+            return Linear(self._pack_floats(weight, gated), bias, *shape)
+        words, packing = pack_codes(weight, gated, self.device)
+        depth = words.shape[1] * packing.group
+        self._make_room(linear.block_elements(depth) + depth * PANEL)
+        return Linear(self._allocate(words.shape, torch.int32).copy_(words), bias, *shape, packing)
+
+    def _pack_floats(self, weight: Tensor, gated: bool) -> Tensor:
+        """[panels, inputs / together, PANEL, together]. It goes a few panels at a time, to spare memory."""
         # The bfloat16 dot product takes two neighbouring inputs in one 32-bit word.
         word = torch.int32 if self._operand_dtype == torch.bfloat16 else self.dtype
-        packed.view(word).view(len(panels), -1, PANEL).copy_(panels.contiguous().view(word).mT)
-        packed = packed.view(len(panels), -1, PANEL, word.itemsize // self.dtype.itemsize)
-        bias = (
-            None if bias is None else linear.to_panels(bias.to(torch.float32, copy=True), gated).contiguous()
+        together, odd = word.itemsize // self.dtype.itemsize, weight.shape[1] % 2
+        parts, width = torch.unflatten(weight, 0, (1 + gated, -1)), PANEL // (1 + gated)
+        shape = -(-parts.shape[1] // width), (weight.shape[1] + odd) // together, PANEL, together
+        packed = self._allocate(shape, self.dtype)
+        pieces = zip(
+            packed.split(PANELS_AT_A_TIME), parts.split(PANELS_AT_A_TIME * width, dim=1), strict=True
         )
-        return Linear(packed, bias, inputs, outputs, activation, gated)
+        for target, piece in pieces:
+            panels = to_panels(piece.flatten(0, 1), gated).to(self.dtype)
+            target.view(word)[..., 0] = (F.pad(panels, (0, 1)) if odd else panels).contiguous().view(word).mT
+        return packed
 
     def _threads_for(self, tokens: int) -> int:
         return self._threads if tokens >= THREADED_TOKENS else 1
@@ -96,12 +120,25 @@ class CpuOps(TorchOps):
     def _linear(
         self, x: Tensor, layer: Linear, norm: Norm | None, out: Tensor, wide: bool, add: bool
     ) -> Tensor:
-        normed = _norm_arguments(norm)
-        linear.linear(
-            self._threads, self._element, self._operand, x.data_ptr(), x.shape[0], layer.inputs, *normed,
+        job = (
+            x.data_ptr(), x.shape[0], layer.inputs, *_norm_arguments(norm),
             layer.weight.data_ptr(), _address(layer.bias), linear.ACTIVATIONS[layer.activation], layer.gated,
-            out.data_ptr(), layer.outputs, wide, add, self._scratch.data_ptr(), self._scratch_size,
+            out.data_ptr(), layer.outputs, wide, add, self._scratch.data_ptr(), self._scratch_bytes,
         )  # fmt: skip
+        if (packing := layer.packing) is None:
+            linear.linear(self._threads, self._element, self._operand, *job)
+            return out
+        codes = (
+            packing.bits,
+            packing.group,
+            layer.weight.shape[1],
+            _address(packing.table),
+            _address(packing.order),
+        )
+        if x.shape[0] <= quantized.FEW_ROWS:
+            quantized.few_rows(self._threads, self._element, *codes, *job)
+        else:
+            quantized.many_rows(self._threads, self._element, self._operand, *codes, *job)
         return out
 
     def linear(self, x: Tensor, layer: Linear, norm: Norm | None = None) -> Tensor:
@@ -139,6 +176,18 @@ class CpuOps(TorchOps):
             slots.data_ptr(), page_size, k_cache.data_ptr(), v_cache.data_ptr(),
             *k_cache.stride(), *v_cache.stride(),
         )  # fmt: skip
+
+    def merge(self, out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> None:
+        tokens, heads, head_dim = out.shape
+        addresses = out.data_ptr(), lse.data_ptr(), other.data_ptr(), other_lse.data_ptr()
+        rows.merge(self._threads_for(tokens), self._element, *addresses, tokens * heads, head_dim)
+
+    def forbid(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+        listed = rows.data_ptr(), len(rows), allowed.data_ptr()
+        sampling.forbid(self._threads_for(len(rows)), logits.data_ptr(), logits.shape[1], *listed)
+
+    def in_python(self, work: Callable[..., object], *tensors: Tensor) -> None:
+        in_python(work, *tensors)
 
     def sample(self, logits: Tensor, controls: Tensor, all_greedy: bool) -> Tensor:
         count, size = logits.shape

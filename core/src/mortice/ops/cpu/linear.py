@@ -4,8 +4,7 @@ Weights are cut into panels of `PANEL` outputs, each contiguous along the inputs
 reads its share of them as one stream. In a gated layer a panel is half gate and half up.
 """
 
-import torch
-from torch import Tensor
+from typing import Any, NamedTuple
 
 from mortice.ops.cpu.rows import copy, normalise
 from mortice.plugin.simd import (
@@ -32,21 +31,61 @@ BLOCK_ELEMENTS = 160 * 1024
 """Inputs that a thread keeps in its L2 cache while the weights stream past."""
 MIN_BLOCK_ROWS = 48
 PREFETCH_ELEMENTS = 2048
-_tile_room = stack_floats(TILE_ROWS * PANEL)
+tile_room = stack_floats(TILE_ROWS * PANEL)
 
 
-def to_panels(rows: Tensor, gated: bool) -> Tensor:
-    """[outputs, ...] as [panels, PANEL, ...], padded with zeros."""
-    width = PANEL // (1 + gated)
-    parts = rows.unflatten(0, (1 + gated, -1))
-    if short := -parts.shape[1] % width:
-        parts = torch.cat([parts, parts.new_zeros(len(parts), short, *parts.shape[2:])], dim=1)
-    return torch.unflatten(parts, 1, (-1, width)).transpose(0, 1).flatten(1, 2)
+class Job(NamedTuple):
+    """All that the threads are told. Addresses are 0 where there is no such tensor."""
+
+    x: int
+    """float32 if there is a norm, and otherwise of the model's dtype."""
+    rows: int
+    inputs: int
+    norm_weight: int
+    norm_bias: int
+    eps: float
+    weight: int
+    bias: int
+    activation: int
+    gated: bool
+    out: int
+    outputs: int
+    wide_out: bool
+    """`out` is float32, and not of the model's dtype."""
+    add: bool
+    scratch: int
+    scratch_bytes: int
 
 
-def scratch_elements(inputs: int) -> int:
+def row_stride(depth: int) -> int:
+    """Padded, so that rows do not share cache sets."""
+    return (depth // PANEL + 1) * PANEL
+
+
+_row_stride = compiled(row_stride)
+
+
+def block_elements(depth: int) -> int:
     """What one thread needs for a block of rows."""
-    return max(BLOCK_ELEMENTS, MIN_BLOCK_ROWS * (inputs + 2 * PANEL))
+    return max(BLOCK_ELEMENTS, MIN_BLOCK_ROWS * row_stride(depth))
+
+
+@compiled
+def blocking(job: Job, depth: int) -> tuple[int, int, int]:
+    """The rows in a block, their stride, and the number of panels. A unit of work is a block's panel."""
+    stride = _row_stride(depth)
+    blocks = -(-job.rows // (max(BLOCK_ELEMENTS // stride, MIN_BLOCK_ROWS) // TILE_ROWS * TILE_ROWS))
+    panels = -(-job.outputs // (LANES if job.gated else PANEL))
+    return -(-job.rows // (blocks * TILE_ROWS)) * TILE_ROWS, stride, panels
+
+
+@compiled
+def read_row(job: Job, element: Element, row: int, out: Pointer) -> None:
+    if job.norm_weight:
+        x = pointer(job.x, F32) + row * job.inputs
+        normalise(out, x, job.inputs, job.norm_weight, job.norm_bias, job.eps, False)
+    else:
+        copy(out, pointer(job.x, element) + row * job.inputs, job.inputs)
 
 
 @compiled
@@ -58,66 +97,50 @@ def _activate(x: Vector, activation: int) -> Vector:
 
 
 @compiled
-def _finish(
-    out: Pointer,
-    outputs: int,
-    sums: Pointer,
-    rows: int,
-    panel: int,
-    bias: int,
-    activation: int,
-    gated: bool,
-    add: bool,
-) -> None:
-    column = panel * (LANES if gated else PANEL)
-    left = outputs - column
+def _write(job: Job, out: Pointer, sums: Pointer, top: int, rows: int, panel: int) -> None:
+    column = panel * (LANES if job.gated else PANEL)
+    left = job.outputs - column
     for row in range(rows):
         first, second = load(sums + row * PANEL, LANES), load(sums + (row * PANEL + LANES), LANES)
-        if bias:
-            first += load(pointer(bias, F32) + panel * PANEL, LANES)
-            second += load(pointer(bias, F32) + (panel * PANEL + LANES), LANES)
-        place = out + (row * outputs + column)
-        first = _activate(first, activation) * second if gated else _activate(first, activation)
-        store(place, first + load(place, left) if add else first, left)
-        if not gated:
-            second, rest = _activate(second, activation), left - LANES
-            store(place + LANES, second + load(place + LANES, rest) if add else second, rest)
+        if job.bias:
+            first += load(pointer(job.bias, F32) + panel * PANEL, LANES)
+            second += load(pointer(job.bias, F32) + (panel * PANEL + LANES), LANES)
+        place = out + ((top + row) * job.outputs + column)
+        first = _activate(first, job.activation) * second if job.gated else _activate(first, job.activation)
+        store(place, first + load(place, left) if job.add else first, left)
+        if not job.gated:
+            second, rest = _activate(second, job.activation), left - LANES
+            store(place + LANES, second + load(place + LANES, rest) if job.add else second, rest)
+
+
+@compiled
+def finish(job: Job, element: Element, sums: Pointer, top: int, rows: int, panel: int) -> None:
+    if job.wide_out:
+        _write(job, pointer(job.out, F32), sums, top, rows, panel)
+    else:
+        _write(job, pointer(job.out, element), sums, top, rows, panel)
 
 
 @threaded
-def linear(
-    thread: int, threads: int, element: Element, operand: Element,
-    x: int, rows: int, inputs: int, norm_weight: int, norm_bias: int, eps: float,
-    weight: int, bias: int, activation: int, gated: bool,
-    out: int, outputs: int, wide_out: bool, add: bool, scratch: int, scratch_size: int,
-) -> None:  # fmt: skip
-    """`x` is float32 if there is a norm, and `out` is if `wide_out`. Otherwise they are of `element`."""
-    depth = inputs + inputs % 2
-    stride = (inputs // PANEL + 1) * PANEL  # padded, so that rows do not share cache sets
-    panels = -(-outputs // (LANES if gated else PANEL))
-    blocks = -(-rows // (scratch_size // stride // TILE_ROWS * TILE_ROWS))
-    block_rows = -(-rows // (blocks * TILE_ROWS)) * TILE_ROWS
-    units = -(-rows // block_rows) * panels
-    a, sums, prepared = pointer(scratch, operand) + thread * scratch_size, _tile_room(), -1
+def linear(thread: int, threads: int, element: Element, operand: Element, *fields: Any) -> None:
+    job = Job(*fields)
+    depth = job.inputs + job.inputs % 2
+    block_rows, stride, panels = blocking(job, depth)
+    units = -(-job.rows // block_rows) * panels
+    a, sums, prepared = pointer(job.scratch + thread * job.scratch_bytes, operand), tile_room(), -1
 
     for unit in range(units * thread // threads, units * (thread + 1) // threads):
         block, panel = divmod(unit, panels)
         top = block * block_rows
-        count = min(block_rows, rows - top)
+        count = min(block_rows, job.rows - top)
         if block != prepared:
             prepared = block
             for row in range(count):
-                source = (top + row) * inputs
-                if norm_weight:
-                    normalise(
-                        a + row * stride, pointer(x, F32) + source, inputs, norm_weight, norm_bias, eps, False
-                    )
-                else:
-                    copy(a + row * stride, pointer(x, element) + source, inputs)
-                a[row * stride + inputs] = 0
+                read_row(job, element, top + row, a + row * stride)
+                a[row * stride + job.inputs] = 0
 
         size, tiles = depth * PANEL, -(-count // TILE_ROWS)
-        b = pointer(weight, element) + panel * size
+        b = pointer(job.weight, element) + panel * size
         for tile in range(tiles):
             if tiles == 1:  # it waits on memory, and looks just ahead
                 ahead, apart, step = b + PREFETCH_ELEMENTS, PANEL, PANEL
@@ -128,28 +151,11 @@ def linear(
                     -(-LANES // tiles),
                 )
             row = tile * TILE_ROWS
-            height = min(TILE_ROWS, count - row)
+            height, rows = min(TILE_ROWS, count - row), a + row * stride
             multiply_packed(
-                height,
-                sums,
-                PANEL,
-                a + row * stride,
-                stride,
-                b,
-                PANEL,
-                depth,
-                False,
-                ahead,
-                ahead + apart,
-                step,
+                height, sums, PANEL, rows, stride, b, PANEL, depth, False, ahead, ahead + apart, step
             )
-            start = (top + row) * outputs
-            if wide_out:
-                _finish(pointer(out, F32) + start, outputs, sums, height, panel, bias, activation, gated, add)
-            else:
-                _finish(
-                    pointer(out, element) + start, outputs, sums, height, panel, bias, activation, gated, add
-                )
+            finish(job, element, sums, top + row, height, panel)
 
 
 @threaded

@@ -15,6 +15,7 @@ from mortice.plugin.simd import (
     lane_sum,
     load,
     pointer,
+    sigmoid,
     stack_floats,
     store,
     threaded,
@@ -105,3 +106,23 @@ def rope_and_cache(
             for head in range(kv_heads):
                 place = pointer(cache, element) + (page * strides[0] + slot * strides[1] + head * strides[2])
                 _scatter(place, strides[3], row + (first + head) * head_dim, head_dim)
+
+
+@threaded
+def merge(
+    thread: int,
+    threads: int,
+    element: Element,
+    out: int,
+    lse: int,
+    other: int,
+    other_lse: int,
+    rows: int,
+    size: int,
+) -> None:
+    for row in range(rows * thread // threads, rows * (thread + 1) // threads):
+        share = sigmoid(broadcast(pointer(lse, F32)[row] - pointer(other_lse, F32)[row]))
+        own, theirs = pointer(out, element) + row * size, pointer(other, element) + row * size
+        for i in range(0, size, LANES):
+            base = load(theirs + i, size - i)
+            store(own + i, base + (load(own + i, size - i) - base) * share, size - i)

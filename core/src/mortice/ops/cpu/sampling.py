@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mortice.ops.reference import MIN_P, NOT_FINITE, TEMPERATURE, TOP_K, TOP_P, UNIFORM
+from mortice.ops.reference import CONTROLS, FORBIDDEN, MIN_P, NOT_FINITE, TEMPERATURE, TOP_K, TOP_P, UNIFORM
 from mortice.plugin.simd import (
     F32,
     I32,
@@ -103,7 +103,20 @@ def _sample_row(logits: Pointer, size: int, controls: Pointer) -> int:
 @threaded
 def sample(thread: int, threads: int, logits: int, rows: int, size: int, controls: int, tokens: int) -> None:
     for row in range(thread, rows, threads):
-        token = _sample_row(
-            pointer(logits, F32) + row * size, size, pointer(controls, F32) + row * (UNIFORM + 1)
-        )
+        token = _sample_row(pointer(logits, F32) + row * size, size, pointer(controls, F32) + row * CONTROLS)
         pointer(tokens, I32)[row] = token
+
+
+@threaded
+def forbid(thread: int, threads: int, logits: int, size: int, rows: int, count: int, allowed: int) -> None:
+    words = -(-size // 32)
+    for i in range(thread, count, threads):
+        row, mask = pointer(logits, F32) + pointer(rows, I32)[i] * size, pointer(allowed, I32) + i * words
+        for word in range(words):
+            bits, start = mask[word], 32 * word
+            if bits == 0:
+                store(row + start, broadcast(FORBIDDEN), size - start)
+                store(row + (start + LANES), broadcast(FORBIDDEN), size - start - LANES)
+            elif bits != -1:
+                for bit in range(min(32, size - start)):
+                    row[start + bit] = row[start + bit] if bits >> bit & 1 else np.float32(FORBIDDEN)

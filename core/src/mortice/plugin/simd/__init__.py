@@ -3,6 +3,7 @@
 Everything compiles for any x86-64 or Arm processor, and uses the widest instructions found.
 """
 
+from mortice.plugin.simd.codes import load_field, load_masked_floats, look_up, prefetch, store_steps
 from mortice.plugin.simd.compiling import compiled
 from mortice.plugin.simd.host import LANES, PANEL, TILE_ROWS
 from mortice.plugin.simd.kernels import threaded
@@ -55,14 +56,19 @@ __all__ = [
     "lane_numbers",
     "lane_sum",
     "load",
+    "load_field",
+    "load_masked_floats",
+    "look_up",
     "maximum",
     "multiply",
     "multiply_packed",
     "operand_dtype",
     "pointer",
+    "prefetch",
     "sigmoid",
     "stack_floats",
     "store",
+    "store_steps",
     "take_ticket",
     "thread_count",
     "threaded",

@@ -12,6 +12,9 @@ _x86 = platform.machine().lower() in ("x86_64", "amd64")
 BF16_DOT = {"avx512bf16", "avx512bw"} <= _features
 HALF_CONVERSIONS = "f16c" in _features or not _x86
 
+PERMUTE_LANES = 16 if "avx512f" in _features else 8 if "avx2" in _features else 0
+"""How many float32 numbers one instruction can pick from."""
+
 LANES = 16
 """float32 numbers in a vector. LLVM splits a vector over several registers where they are narrower."""
 PANEL = 2 * LANES

@@ -18,7 +18,7 @@ from mortice.plugin.simd.pointers import intrinsic
 from mortice.plugin.simd.threads import run
 
 P = ParamSpec("P")
-RECORDING: ContextVar[list[bytes] | None] = ContextVar("recording", default=None)
+RECORDING: ContextVar[list[bytes | Callable[[], object]] | None] = ContextVar("recording", default=None)
 _worker: Any = None
 _arguments: Any = None
 

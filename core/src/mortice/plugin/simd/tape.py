@@ -1,9 +1,12 @@
 """A CPU's counterpart of a CUDA graph: launches recorded once, and repeated with no Python between."""
 
+import ctypes
 import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
+from itertools import groupby
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,6 +23,23 @@ _NO_ARITHMETIC = {"__get__", "__len__", "data_ptr", "size", "stride", "view", "a
 _ALIGNMENT = 64
 
 
+def in_python(work: Callable[..., object], *tensors: Tensor) -> None:
+    """Call `work` on contiguous tensors, and have a recording call it again at this point."""
+    calls, token = kernels.RECORDING.get(), kernels.RECORDING.set(None)
+    try:
+        work(*tensors)
+        if calls is not None:
+            calls.append(partial(work, *map(_alias, tensors)))
+    finally:
+        kernels.RECORDING.reset(token)
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """Holding the tensor itself would keep its memory from being lent to the next."""
+    memory = (ctypes.c_byte * tensor.nbytes).from_address(tensor.data_ptr())
+    return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape)
+
+
 class Recorder(TorchFunctionMode):
     """Its recordings share their temporary memory, so what one gives is good until another is replayed."""
 
@@ -29,22 +49,28 @@ class Recorder(TorchFunctionMode):
 
     def record(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
         """Run `work`, and give its result and what repeats its launches."""
-        calls: list[bytes] = []
+        calls: list[Any] = []
         token = kernels.RECORDING.set(calls)
         try:
             with self:
                 result = work()
         finally:
             kernels.RECORDING.reset(token)
-        program, threads = b"".join(calls), thread_count()
+        parts: list[Callable[[], object]] = []
+        for is_python, group in groupby(calls, callable):
+            neighbours = list(group)
+            parts += neighbours if is_python else [partial(run, thread_count(), b"".join(neighbours))]
 
         def replay(_memory: object = self._free) -> None:
-            run(threads, program)
+            for part in parts:
+                part()
 
         return result, replay
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = function.__name__, kwargs or {}
+        if kernels.RECORDING.get() is None:  # inside `in_python`
+            return function(*args, **kwargs)
         if name in _NO_ARITHMETIC or (name == "__getitem__" and isinstance(args[1], slice)):
             return function(*args, **kwargs)
         if name == "empty":

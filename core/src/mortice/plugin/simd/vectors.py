@@ -23,7 +23,7 @@ class _VectorType(types.Type):  # type: ignore[misc]
         super().__init__("Vector")
 
 
-_VECTOR = _VectorType()
+VECTOR = _VectorType()
 register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
 
 
@@ -33,7 +33,7 @@ def _lowering(body: Callable[..., Any]) -> Callable[..., Any]:
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         vectors = (
             value
-            if kind == _VECTOR
+            if kind == VECTOR
             else emit.splat(builder, context.cast(builder, value, kind, types.float32))
             for value, kind in zip(arguments, signature.args, strict=True)
         )
@@ -44,7 +44,7 @@ def _lowering(body: Callable[..., Any]) -> Callable[..., Any]:
 
 def _define_operator(instruction: str, *functions: Any) -> None:
     def typer(a: Any, b: Any) -> Any:
-        return _VECTOR if _VECTOR in (a, b) else None
+        return VECTOR if VECTOR in (a, b) else None
 
     lower = _lowering(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=("contract",)))
     for function in functions:
@@ -94,18 +94,18 @@ def _reduction(combine: Callable[..., Any]) -> Callable[..., Any]:
 
 @intrinsic
 def broadcast(_: Any, x: Any) -> Any:
-    return _VECTOR(x), _lowering(lambda builder, x: x)
+    return VECTOR(x), _lowering(lambda builder, x: x)
 
 
 @intrinsic
 def lane_numbers(_: Any) -> Any:
-    return _VECTOR(), _lowering(lambda builder: ir.Constant(FLOATS, [float(i) for i in range(LANES)]))
+    return VECTOR(), _lowering(lambda builder: ir.Constant(FLOATS, [float(i) for i in range(LANES)]))
 
 
 @intrinsic
 def maximum(_: Any, a: Any, b: Any) -> Any:
     """Where `b` is NaN, `a`."""
-    return _VECTOR(a, b), _lowering(_larger)
+    return VECTOR(a, b), _lowering(_larger)
 
 
 @intrinsic
@@ -113,18 +113,18 @@ def if_at_least(_: Any, x: Any, floor: Any, then: Any, otherwise: Any) -> Any:
     def choose(builder: Any, x: Any, floor: Any, then: Any, otherwise: Any) -> Any:
         return builder.select(builder.fcmp_ordered(">=", x, floor), then, otherwise)
 
-    return _VECTOR(x, floor, then, otherwise), _lowering(choose)
+    return VECTOR(x, floor, then, otherwise), _lowering(choose)
 
 
 @intrinsic
 def exp2(_: Any, x: Any) -> Any:
     """Within 3e-7 for x up to 127. It is exactly 0 from -127 down, and keeps NaN."""
-    return _VECTOR(x), _lowering(_exp2)
+    return VECTOR(x), _lowering(_exp2)
 
 
 @intrinsic
 def sigmoid(_: Any, x: Any) -> Any:
-    return _VECTOR(x), _lowering(_sigmoid)
+    return VECTOR(x), _lowering(_sigmoid)
 
 
 @intrinsic
@@ -168,7 +168,7 @@ def load(_: Any, source: Any, count: Any) -> Any:
         stored.add_incoming(*some_lanes)
         return emit.widen(builder, stored, source.dtype)
 
-    return _VECTOR(source, types.int64), lower
+    return VECTOR(source, types.int64), lower
 
 
 @intrinsic
@@ -189,4 +189,4 @@ def store(_: Any, target: Any, vector: Any, count: Any) -> Any:
                 )
                 emit.call(builder, _masked("store", stored.type), ir.VoidType(), stored, *masked)
 
-    return types.void(target, _VECTOR, types.int64), lower
+    return types.void(target, VECTOR, types.int64), lower

@@ -1,0 +1,199 @@
+"""A linear layer over quantised weights, in the layout of `ops.quantized`.
+
+A few rows are multiplied by the codes as they are read. For more, each panel is first unpacked.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from mortice.ops.cpu.linear import Job, blocking, finish, read_row, tile_room
+from mortice.ops.quantized import ZERO_MASK
+from mortice.plugin.simd import (
+    F32,
+    I32,
+    LANES,
+    PANEL,
+    TILE_ROWS,
+    Element,
+    Pointer,
+    Vector,
+    broadcast,
+    compiled,
+    lane_sum,
+    load,
+    load_field,
+    load_masked_floats,
+    look_up,
+    multiply_packed,
+    pointer,
+    prefetch,
+    store,
+    store_steps,
+    threaded,
+)
+
+FEW_ROWS = 3
+PREFETCH_WORDS = 1024
+
+
+class Codes(NamedTuple):
+    bits: int
+    group: int
+    groups: int
+    table: int
+    order: int
+
+
+def _decoders(bits: int, tabled: bool) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The two loops over a panel, with the width of a code as a constant."""
+    per_word = 32 // bits
+
+    @compiled
+    def value(table: Vector, words: Pointer, place: int) -> Vector:
+        if tabled:
+            return look_up(table, words, place * bits)
+        return load_field(words, place * bits, 2**bits - 1)
+
+    @compiled
+    def multiply(
+        codes: Codes, table: Vector, words: Pointer, x: Pointer, totals: Pointer, out: Pointer
+    ) -> None:
+        """`totals` has each group's sum of `x`, by which the zero points count."""
+        left = right = broadcast(0)
+        for group in range(codes.groups):
+            head = words
+            a = b = c = d = broadcast(0)  # four sums, so that no product waits for the last
+            for _ in range(codes.group // per_word):
+                words = words + PANEL
+                prefetch(words + PREFETCH_WORDS)
+                prefetch(words + (PREFETCH_WORDS + LANES))
+                for place in range(0, per_word, 2):
+                    a += value(table, words, place) * x[place]
+                    b += value(table, words + LANES, place) * x[place]
+                    c += value(table, words, place + 1) * x[place + 1]
+                    d += value(table, words + LANES, place + 1) * x[place + 1]
+                x = x + per_word
+            left += (a + c - _zero(head) * totals[group]) * _scale(head)
+            right += (b + d - _zero(head + LANES) * totals[group]) * _scale(head + LANES)
+            words = words + PANEL
+        store(out, left, LANES)
+        store(out + LANES, right, LANES)
+
+    @compiled
+    def unpack(codes: Codes, table: Vector, words: Pointer, out: Pointer) -> None:
+        lines = codes.group // per_word
+        for _ in range(codes.groups):
+            for column in range(0, PANEL, LANES):
+                scale = _scale(words + column)
+                offset = _zero(words + column) * scale
+                for line in range(lines):
+                    own = words + ((line + 1) * PANEL + column)
+                    prefetch(own + PREFETCH_WORDS)
+                    for place in range(0, per_word, 2):
+                        first, second = value(table, own, place), value(table, own, place + 1)
+                        steps = out + (line * per_word + place) * PANEL
+                        store_steps(steps, column, first * scale - offset, second * scale - offset)
+            words, out = words + (lines + 1) * PANEL, out + codes.group * PANEL
+
+    return multiply, unpack
+
+
+@compiled
+def _scale(head: Pointer) -> Vector:
+    return load_masked_floats(head, ~ZERO_MASK)
+
+
+@compiled
+def _zero(head: Pointer) -> Vector:
+    return load_field(head, 0, ZERO_MASK)
+
+
+_multiply_4, _unpack_4 = _decoders(4, tabled=False)
+_multiply_8, _unpack_8 = _decoders(8, tabled=False)
+_multiply_table, _unpack_table = _decoders(4, tabled=True)
+
+
+@compiled
+def _place_row(job: Job, codes: Codes, element: Element, row: int, out: Pointer, spare: Pointer) -> None:
+    """A row of inputs in the order of the codes. `spare` has room for another."""
+    depth = codes.groups * codes.group
+    if codes.order:
+        read_row(job, element, row, spare + 1)
+        spare[0] = 0
+        for place in range(depth):
+            out[place] = spare[pointer(codes.order, I32)[place] + 1]
+    else:
+        read_row(job, element, row, out)
+        for place in range(job.inputs, depth):
+            out[place] = 0
+
+
+@compiled
+def _panel(job: Job, codes: Codes, panel: int) -> Pointer:
+    return pointer(job.weight, I32) + panel * codes.groups * (1 + codes.group * codes.bits // 32) * PANEL
+
+
+@compiled
+def _table(codes: Codes) -> Vector:
+    return load(pointer(codes.table, F32), LANES if codes.table else 0)
+
+
+@threaded
+def few_rows(thread: int, threads: int, element: Element, *fields: Any) -> None:
+    """`fields` are those of `Codes`, and then a `Job`'s."""
+    codes, job, sums = Codes(*fields[:5]), Job(*fields[5:]), tile_room()
+    depth, table = codes.groups * codes.group, _table(codes)
+    _, stride, panels = blocking(job, depth + codes.groups)
+    rows = pointer(job.scratch + thread * job.scratch_bytes, F32)
+    for row in range(job.rows):
+        x = rows + row * stride
+        _place_row(job, codes, element, row, x, x + stride)
+        for group in range(codes.groups):
+            total = broadcast(0)
+            for place in range(group * codes.group, (group + 1) * codes.group, LANES):
+                total += load(x + place, LANES)
+            x[depth + group] = lane_sum(total)
+
+    for panel in range(panels * thread // threads, panels * (thread + 1) // threads):
+        words = _panel(job, codes, panel)
+        for row in range(job.rows):
+            x, out = rows + row * stride, sums + row % TILE_ROWS * PANEL
+            if codes.table:
+                _multiply_table(codes, table, words, x, x + depth, out)
+            elif codes.bits == 4:
+                _multiply_4(codes, table, words, x, x + depth, out)
+            else:
+                _multiply_8(codes, table, words, x, x + depth, out)
+            finish(job, element, out, row, 1, panel)
+
+
+@threaded
+def many_rows(thread: int, threads: int, element: Element, operand: Element, *fields: Any) -> None:
+    """The scratch holds an unpacked panel, and then a block of rows."""
+    codes, job, sums = Codes(*fields[:5]), Job(*fields[5:]), tile_room()
+    depth, table = codes.groups * codes.group, _table(codes)
+    block_rows, stride, panels = blocking(job, depth)
+    units, prepared = -(-job.rows // block_rows) * panels, -1
+    b = pointer(job.scratch + thread * job.scratch_bytes, operand)
+    a = b + depth * PANEL
+
+    for unit in range(units * thread // threads, units * (thread + 1) // threads):
+        block, panel = divmod(unit, panels)
+        top = block * block_rows
+        count = min(block_rows, job.rows - top)
+        if block != prepared:
+            prepared = block
+            for row in range(count):
+                _place_row(job, codes, element, top + row, a + row * stride, b)
+
+        words = _panel(job, codes, panel)
+        if codes.table:
+            _unpack_table(codes, table, words, b)
+        elif codes.bits == 4:
+            _unpack_4(codes, table, words, b)
+        else:
+            _unpack_8(codes, table, words, b)
+        for row in range(0, count, TILE_ROWS):
+            height = min(TILE_ROWS, count - row)
+            multiply_packed(height, sums, PANEL, a + row * stride, stride, b, PANEL, depth, False, b, b, 0)
+            finish(job, element, sums, top + row, height, panel)

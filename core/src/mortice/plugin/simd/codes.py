@@ -1,0 +1,105 @@
+"""Vectors from the small integers that are packed in 32-bit words, one word for each lane."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from mortice.plugin.simd import emit
+from mortice.plugin.simd.emit import FLOATS, I32, WORDS
+from mortice.plugin.simd.host import LANES, PERMUTE_LANES
+from mortice.plugin.simd.pointers import intrinsic
+from mortice.plugin.simd.vectors import VECTOR
+
+
+def _words(builder: Any, number: Any) -> Any:
+    return emit.splat(builder, builder.trunc(number, I32))
+
+
+def _shifted(builder: Any, address: Any, shift: Any) -> Any:
+    return builder.lshr(emit.read(builder, address, WORDS), _words(builder, shift))
+
+
+@intrinsic
+def load_field(_: Any, words: Any, shift: Any, mask: Any) -> Any:
+    """`load_field(words, shift, mask)`: the numbers `(word >> shift) & mask`."""
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address, shift, mask = arguments
+        return builder.sitofp(builder.and_(_shifted(builder, address, shift), _words(builder, mask)), FLOATS)
+
+    return VECTOR(words, types.int64, types.int64), lower
+
+
+@intrinsic
+def load_masked_floats(_: Any, words: Any, mask: Any) -> Any:
+    """`load_masked_floats(words, mask)`: the float32 numbers whose bits are `word & mask`."""
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address, mask = arguments
+        return builder.bitcast(
+            builder.and_(emit.read(builder, address, WORDS), _words(builder, mask)), FLOATS
+        )
+
+    return VECTOR(words, types.int64), lower
+
+
+@intrinsic
+def look_up(_: Any, table: Any, words: Any, shift: Any) -> Any:
+    """`look_up(table, words, shift)`: the lanes of the vector `table` at `(word >> shift) & 15`."""
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        table, codes = arguments[0], _shifted(builder, *arguments[1:])
+        if PERMUTE_LANES == LANES:
+            return emit.call(builder, "llvm.x86.avx512.permvar.sf.512", FLOATS, table, codes)
+        if PERMUTE_LANES:
+            return _look_up_by_halves(builder, table, codes)
+        codes, found = builder.and_(codes, emit.constant(WORDS, LANES - 1)), ir.Constant(FLOATS, ir.Undefined)
+        for lane in map(I32, range(LANES)):
+            value = builder.extract_element(table, builder.extract_element(codes, lane))
+            found = builder.insert_element(found, value, lane)
+        return found
+
+    return VECTOR(VECTOR, words, types.int64), lower
+
+
+def _look_up_by_halves(builder: Any, table: Any, codes: Any) -> Any:
+    def halves(vector: Any) -> list[Any]:
+        return [emit.shuffle(builder, vector, vector, [*range(i, i + 8)]) for i in (0, 8)]
+
+    def among(half: Any) -> Any:
+        found = (emit.call(builder, "llvm.x86.avx2.permps", half.type, half, part) for part in halves(codes))
+        return emit.shuffle(builder, next(found), next(found), [*range(LANES)])
+
+    low, high = map(among, halves(table))
+    is_high = builder.icmp_signed("<", builder.shl(codes, emit.constant(WORDS, 28)), emit.constant(WORDS, 0))
+    return builder.select(is_high, high, low)
+
+
+@intrinsic
+def store_steps(_: Any, panel: Any, column: Any, first: Any, second: Any) -> Any:
+    """`store_steps(b, column, first, second)` writes two steps of a packed `b` of `operand_dtype`."""
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        address, column, *vectors = arguments
+        first, second = (emit.narrow(builder, vector, panel.dtype) for vector in vectors)
+        if panel.dtype == emit.BFLOAT16:
+            woven = emit.shuffle(
+                builder, first, second, [i + half for i in range(LANES) for half in (0, LANES)]
+            )
+            emit.write(builder, builder.gep(address, [builder.add(column, column)]), woven)
+        else:
+            emit.write(builder, builder.gep(address, [column]), first)
+            emit.write(builder, builder.gep(address, [builder.add(column, emit.I64(2 * LANES))]), second)
+
+    return types.void(panel, types.int64, VECTOR, VECTOR), lower
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """Start fetching a line into the L2 cache."""
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        emit.prefetch(builder, arguments[0], 2)
+
+    return types.void(address), lower

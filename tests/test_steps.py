@@ -1,0 +1,88 @@
+"""Shared-prefix attention, speculation and grammars, in the real loop."""
+
+import re
+
+import pytest
+import torch
+from llguidance import LLMatcher
+
+import tiny
+from inprocess import complete, engine_for, scored
+from mortice.engine.messages import Request, Vocabulary
+from mortice.engine.speculation import Guesser
+
+
+def watch(engine):
+    """A list that gets each step and its runs."""
+    steps, forward = [], engine.runner.forward
+    engine.runner.forward = lambda step, runs: steps.append((step, runs)) or forward(step, runs)
+    return steps
+
+
+def output_errors(model, completion):
+    tokens = [*completion.prompt_token_ids, *completion.token_ids]
+    expected = tiny.logprobs_after(model, tokens)[len(completion.prompt_token_ids) - 1 : -1]
+    chosen = expected.gather(1, torch.tensor(completion.token_ids)[:, None])[:, 0]
+    return (torch.tensor([entry.logprob for entry in completion.logprobs]) - chosen).abs()
+
+
+@pytest.mark.parametrize(("family", "plugin"), [("llama", "numba"), ("gemma2", "numba"), ("qwen2", "sdpa")])
+def test_shared_prefixes_are_read_once(tmp_path, family, plugin):
+    model = tiny.make(tmp_path, family)
+    engine = engine_for(tmp_path, attention_plugin=plugin, kv_cache_tokens=4096)
+    stems = [tiny.prompt(300, seed=1), tiny.prompt(20, seed=1) + tiny.prompt(230, seed=2), []]
+    prompts = [stems[i % 3] + tiny.prompt(1 + 7 * i, seed=10 + i) for i in range(13)]
+    steps, completions = watch(engine), complete(engine, scored(prompts, 30, prompt_logprobs=None))
+    assert ((5, 9), (4, 7)) in {tuple(runs) for _, runs in steps}
+    assert max(output_errors(model, completion).max() for completion in completions) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("overlap", [False, True])
+def test_guesses_change_nothing(tmp_path, family, overlap):
+    model = tiny.make(tmp_path, family)
+    engine = engine_for(tmp_path)
+    # With few tokens to choose from, a sampled text repeats itself now and then.
+    requests = (
+        scored([tiny.prompt(40)], 200, top_k=2, temperature=0.05)
+        + scored([[], [5]], 200, temperature=0.0)[1:]
+    )
+    speculator, engine.speculator = engine.speculator, None
+    plain = complete(engine, requests)
+    engine.speculator, engine.overlap, steps = speculator, overlap, watch(engine)
+    guessed = complete(engine, requests)
+    assert [one.token_ids for one in guessed] == [one.token_ids for one in plain]
+    assert max(tiny.logprob_errors(model, one).max() for one in guessed) < 1e-4
+    guesses = [(chunk.guess, chunk.sequence.tokens[chunk.start]) for step, _ in steps for chunk in step]
+    assert {guess == token for guess, token in guesses if guess is not None} == {True, False}
+    assert sum(guess is None for guess, _ in guesses) < 2 * 200
+
+
+def test_a_guesser_follows_the_longest_match_and_learns():
+    tokens = [1, 2, 3, 4, 9, 3, 4, 8, 1, 2, 3, 4]
+    guesser = Guesser(tokens)
+    (first, chance), (second, _), *_ = guesser.guesses()
+    assert (first, second) == (9, 3)
+    for token in range(100, 120):
+        for known in token, 1, 2, 3, 4:
+            tokens.append(known)
+            guesses = list(guesser.guesses())
+    assert guesses[0][1] < chance / 4
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_grammar_holds_beside_free_requests_and_after_a_restart(tiny_llama, overlap):
+    engine, tokenizer, pattern = engine_for(tiny_llama[0]), tiny.tokenizer(), r"(yes|no): [a-z]{20}!"
+    engine.overlap = overlap
+    vocabulary = Vocabulary(tokenizer.backend_tokenizer.to_str(), tiny.VOCABULARY, [2])
+    fields = {"grammar": LLMatcher.grammar_from_regex(pattern), "stop_token_ids": frozenset([2])}
+    requests = scored([tiny.prompt(5 + 30 * i) for i in range(4)], 40, **fields)
+    free = Request(id=8, prompt=[7], max_tokens=40)
+    broken = Request(id=9, prompt=[7], max_tokens=40, grammar=LLMatcher.grammar_from_regex("("))
+    *held, beside, failed = complete(engine, [*requests, free, broken], vocabulary)
+    assert all(re.fullmatch(pattern, tokenizer.decode(one.token_ids[:-1])) for one in held)
+    assert {one.finish_reason for one in held} == {"stop"}
+    assert (failed.finish_reason, failed.token_ids) == ("grammar failed", [])
+    assert beside.token_ids == complete(engine, [free])[0].token_ids
+    requests[1].output = held[1].token_ids[:6]
+    assert complete(engine, requests[1:2])[0].token_ids == held[1].token_ids[6:]
