@@ -1,5 +1,6 @@
 """Sources of weights: a checkpoint's safetensors or `.bin` files, or random numbers."""
 
+import ctypes
 import math
 import pickle
 import zipfile
@@ -16,6 +17,8 @@ from mortice.errors import MorticeError, one_line
 from mortice.plugin import WeightNames
 
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda keep: 0)
+"""glibc alone has it. Without it, freed temporaries stay resident between the weights: a third more."""
 
 
 def missing_weight(name: str) -> MorticeError:
@@ -110,6 +113,7 @@ class StoredWeights:
         if name not in self:
             raise missing_weight(name)
         name = self._stored_name(name)
+        _malloc_trim(0)
         tensor = self._format.tensor(*self._places[name])
         self._unread.discard(name)
         self._on_read(tensor.nbytes)
@@ -138,6 +142,7 @@ class RandomWeights:
         return False
 
     def read(self, name: str, *shape: int) -> Tensor:
+        _malloc_trim(0)
         # Seeded by name, so that a restarted engine has the same model.
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         low, high = (0.5, 1.5) if len(shape) == 1 and name.endswith("weight") else (-0.03, 0.03)

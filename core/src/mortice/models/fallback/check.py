@@ -33,12 +33,12 @@ class _Call:
     out: Tensor
 
 
-def _differ(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    """Both are [tokens, width]."""
+def _differ(found: Tensor, expected: Tensor, rounding: float) -> bool:
+    """Both are [tokens, width]. `rounding` is the relative error that the arithmetic explains."""
     found, expected = found.float(), expected.float()
     if not expected.isfinite().all():
         raise ValueError("its own forward pass gives values that are not finite: try a wider --dtype")
-    allowed = max(1e-4, 2 * torch.finfo(dtype).eps) * expected.norm(dim=1)
+    allowed = max(1e-4, rounding) * expected.norm(dim=1)
     return int(((found - expected).norm(dim=1) <= allowed).sum()) < len(expected) - OUTLIERS
 
 
@@ -61,10 +61,11 @@ def _compare(
     calls, logits, body, wrap = _plain_pass(model, description, tokens)
     if len(calls) != description.num_layers:
         raise ValueError(f"it attends {len(calls)} times, where its config implies {description.num_layers}")
+    rounding = 2 * torch.finfo(dtype).eps
     fault = "it mixes tokens outside attention, or takes positions from something but position_ids"
 
     def play_back(layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
-        if _differ(qkv.flip(0), calls[layer].qkv, dtype):
+        if _differ(qkv.flip(0), calls[layer].qkv, rounding):
             raise ValueError(f"{fault}, before layer {layer}'s {calls[layer].module}")
         return calls[layer].out.flip(0)
 
@@ -72,7 +73,7 @@ def _compare(
     positions = torch.arange(len(tokens), device=tokens.device)
     hidden = ours.forward(tokens.flip(0), positions.flip(0), play_back, None)
     # Some models rule tokens out with the lowest float, which would swamp a norm.
-    if _differ(ours.logits(hidden).flip(0).clamp(min=-1e3), logits.clamp(min=-1e3), dtype):
+    if _differ(ours.logits(hidden).flip(0).clamp(min=-1e3), logits.clamp(min=-1e3), rounding):
         raise ValueError(f"{fault}, after its last attention")
     return ours
 
@@ -94,7 +95,9 @@ def _plain_pass(
         spec = _spec(description, len(calls))
         queries, keys, values = (x[0].transpose(0, 1) for x in wide)
         expected, _ = attend(queries, keys, values, spec, AttentionLayer(sinks=sinks))
-        if _differ(expected.flatten(1), out[0].flatten(1), torch.float32):
+        # Scores reach tens of thousands in some models, and the softmax feels their absolute error.
+        largest = spec.scale * float(queries.norm(dim=2).max() * keys.norm(dim=2).max())
+        if _differ(expected.flatten(1), out[0].flatten(1), 2 * torch.finfo(torch.float32).eps * largest):
             raise ValueError(f"the eager attention of {name} does something that its arguments do not say")
         out = out.to(q.dtype).contiguous()
         calls.append(_Call(name, pack(q, k, v), out[0].flatten(1).clone()))
