@@ -1,5 +1,6 @@
 """The `mortice` command. Each subcommand is imported only when it is used, so that help is quick."""
 
+import io
 import sys
 from pkgutil import resolve_name
 from typing import Any
@@ -66,6 +67,8 @@ def cli() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale cannot
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         cli(prog_name="mortice")
     except MorticeError as error:

@@ -18,7 +18,7 @@ from mortice.settings import Settings
 
 def plan_for(settings: Settings, registry: Registry) -> Plan:
     check_names(settings, registry)
-    facts = ModelFacts.read(Checkpoint(settings).config(), registry)
+    facts = ModelFacts.read(Checkpoint(settings).config(), registry, settings.trust_remote_code)
     return make_plan(facts, devices_for(settings.device, settings.tensor_parallel_size), settings, registry)
 
 
