@@ -16,6 +16,7 @@ from live import mortice, serving, wait_until
 
 HELLO = [{"role": "user", "content": "Hello there"}]
 ENDLESS = {"ignore_eos": True}
+REFERENCES = {"$defs": {f"{i}": {"$ref": f"#/$defs/{i + 1}"} for i in range(7000)}, "$ref": "#/$defs/0"}
 
 
 @pytest.fixture(scope="module")
@@ -152,20 +153,20 @@ def test_concurrent_requests_get_their_own_answers(server):
     ("body", "words"),
     [
         ({"prompt": [5] * 512}, "512 tokens leave no room"),
-        ({"prompt": "word " * 300_000}, "more tokens than the context of 512"),
+        ({"prompt": "word " * 300_000}, "more tokens than the limit of 512"),
         ({"prompt": [5] * 500, "max_tokens": 13}, "at most 12"),
         ({"prompt": [523]}, "Token id 523 in prompt"),
         ({"prompt": [4, -1]}, "Token id -1"),
         ({"prompt": [10**30]}, "outside the vocabulary"),
-        ({"prompt": [1.5]}, "prompt: input should be a valid integer"),
+        ({"prompt": [1.5]}, "prompt[0]: input should be a valid integer"),
         ({"prompt": ""}, "empty"),
         ({"prompt": []}, "empty"),
         ({"prompt": None}, "prompt: field required"),
-        ({"prompt": "\ud800"}, "surrogate"),
-        ({"stop": ["\ud800"] * 65}, "stop"),
-        ({"\ud800": 1}, ""),
+        ({"prompt": "\ud800 is half a pair"}, "surrogate"),
+        ({"stop": ["a"] * 65}, "stop must be a collection of at most 64"),
+        ({"\ud800": 1}, "not valid JSON"),
         ({"temperature": -1}, "temperature must be a number from 0"),
-        ({"temperature": float("nan")}, "temperature must be"),
+        ({"temperature": "nan"}, "temperature must be"),
         ({"top_p": 1.5}, "top_p"),
         ({"top_k": 2**70}, "top_k"),
         ({"seed": 2**70}, "seed"),
@@ -183,17 +184,50 @@ def test_concurrent_requests_get_their_own_answers(server):
         ({"messages": HELLO * 9000}, "at most 8192"),
         ({"best_of": 3}, "'best_of' is not supported"),
         ({"messages": []}, "must not be empty"),
-        ({"messages": [{"role": "user"}]}, "field required (content)"),
-        ({"messages": [{"role": "boss", "content": "a"}]}, "messages: input should be 'system'"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "images and other parts"),
-        ({"messages": HELLO, "tools": [{"type": "function"}]}, "'tools' is not supported"),
+        ({"messages": [{"role": "user"}]}, "content must be text"),
+        ({"messages": [{"role": "boss", "content": "a"}]}, "messages[0].role: input should be 'system'"),
         (
-            {"messages": HELLO, "response_format": {"type": "json_object"}},
-            "'response_format' is not supported",
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            "messages[0].content[0].image_url: field required",
+        ),
+        ({"messages": HELLO, "tools": [{"type": "function"}]}, "tools[0].function: field required"),
+        (
+            {"messages": HELLO, "tools": [{"type": "function", "function": {"name": "f"}}]},
+            "does not show it tools",
+        ),
+        (
+            {
+                "messages": [
+                    {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
+                ]
+            },
+            "takes no images",
+        ),
+        ({"messages": HELLO, "reasoning_effort": "high"}, "no levels of reasoning effort"),
+        (
+            {"messages": HELLO, "chat_template_kwargs": {"chat_template": "{{ 1 }}"}},
+            "cannot set 'chat_template'",
+        ),
+        ({"messages": HELLO, "chat_template_kwargs": {"eos_token": "x"}}, "cannot set 'eos_token'"),
+        ({"guided_regex": "(a"}, "unclosed group"),
+        ({"guided_regex": "(" * 20_000 + ")" * 20_000}, "cannot be used"),
+        ({"guided_regex": "a", "guided_choice": ["a"]}, "more than one way"),
+        ({"guided_regex": "a", "ignore_eos": True}, "cannot ignore_eos"),
+        ({"guided_choice": []}, "one or more strings"),
+        ({"guided_json": "{"}, "The schema is not valid JSON"),
+        ({"guided_json": {"type": "thing"}}, "Invalid type: thing"),
+        ({"guided_json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"guided_json": {"enum": ["x" * 100] * 3000}}, "larger than 256 KiB"),
+        ({"guided_json": REFERENCES}, "cannot be used"),
+        ({"prompt": [[]] * 140_000}, "more than 131,072 lists and objects"),
+        ({"prompt": [1] * 2_100_000}, "more than 2,097,152 values"),
+        (
+            {"messages": HELLO, "response_format": {"type": "json_schema"}},
+            "do not suit its type",
         ),
         (b'{"prompt": ', "not valid JSON"),
         (b"[1]", "JSON object"),
-        (b"[" * 100_000, "body"),
+        (b"[" * 100_000, "nested more than 64 deep"),
         (b"\xff\xfe\xfd", "body"),
     ],
     ids=lambda value: ascii(value)[:40],

@@ -72,7 +72,16 @@ def test_stop_strings_cut_at_the_same_place_however_text_is_split(pieces, stops)
         if ends
         else whole
     )
-    assert (passed + filter_.flush(), filter_.hit) == (expected, bool(ends))
+    assert (passed + filter_.flush(), bool(filter_.hit)) == (expected, bool(ends))
+
+
+@quick
+@given(st.lists(st.text("abc", max_size=4), max_size=8), st.text("abc", min_size=1, max_size=4))
+def test_a_stop_string_that_is_kept_holds_nothing_back(pieces, stop):
+    whole, filter_ = "".join(pieces), StopStrings([stop], keep=True)
+    passed = [filter_.add(piece) for piece in pieces if not filter_.hit]
+    assert passed[:-1] == pieces[: max(0, len(passed) - 1)]
+    assert "".join(passed) + filter_.flush() == "".join(whole.partition(stop)[:2])
 
 
 def test_token_labels_keep_spaces_and_bytes():
@@ -125,7 +134,7 @@ def test_a_text_far_past_the_context_is_refused_after_its_first_slice(monkeypatc
     tokenizer, sizes = Tokenizer(copy.deepcopy(tiny.tokenizer()), None), []
     encode = tokenizer._encode
     monkeypatch.setattr(tokenizer, "_encode", lambda text: sizes.append(len(text)) or encode(text))
-    with pytest.raises(RequestError, match="more tokens than the context of 512"):
+    with pytest.raises(RequestError, match="more tokens than the limit of 512"):
         tokenizer.encode("a b " * 10**6, 512)
     assert sizes == [2**16]
 

@@ -10,10 +10,12 @@ from mortice.errors import RequestError
 
 FinishReason = Literal["stop", "length"]
 MAX_LOGPROBS = 20
+MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+MAX_SALT_LENGTH = 1024
 
 _COLLECTIONS: tuple[tuple[str, Any, int], ...] = (
-    ("stop", Collection, 64),
+    ("stop", Collection, MAX_STOPS),
     ("stop_token_ids", Collection, 1024),
     ("logit_bias", Mapping, 4096),
 )
@@ -46,6 +48,8 @@ class SamplingParams:
 
     max_tokens: int | None = None
     """If the checkpoint sets none either, the rest of the context."""
+    fit_context: bool = False
+    """Where `max_tokens` would not fit the context, stop at its end rather than refuse."""
     temperature: float | None = None
     """Under 1e-5 is greedy."""
     top_k: int | None = None
@@ -62,11 +66,18 @@ class SamplingParams:
     """Report each token's log-probability, before penalties and temperature, and this many alternatives."""
     prompt_logprobs: int | None = None
     stop: str | Sequence[str] = ()
+    include_stop_str_in_output: bool = False
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     priority: int = 0
     """Lower is more urgent, under `--scheduler priority`."""
+    json_schema: Mapping[str, Any] | str | None = None
+    """The output is JSON that follows this schema. `regex` and `choice` are the other two constraints."""
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    cache_salt: str = ""
+    """Requests share cached prefixes only if this is equal."""
 
     def __post_init__(self) -> None:
         for name, limits in _RANGES.items():
@@ -87,6 +98,25 @@ class SamplingParams:
             _check_range("logit_bias", bias, Real, -100, 100)
         if not all(isinstance(stop, str) and len(stop) <= MAX_STOP_LENGTH for stop in self.stop_strings):
             raise RequestError(f"stop takes strings of up to {MAX_STOP_LENGTH} characters.", "stop")
+        if not isinstance(self.cache_salt, str) or len(self.cache_salt) > MAX_SALT_LENGTH:
+            raise RequestError(f"cache_salt is a string of up to {MAX_SALT_LENGTH} characters.", "cache_salt")
+        self._check_constraint()
+
+    def _check_constraint(self) -> None:
+        if sum(one is not None for one in (self.json_schema, self.regex, self.choice)) > 1:
+            raise RequestError("Give only one of a JSON schema, a regex and a choice.")
+        if not isinstance(self.json_schema, Mapping | str | None):
+            raise RequestError("A JSON schema is an object, or the text of one.", "json_schema")
+        if not isinstance(self.regex, str | None):
+            raise RequestError("A regex is a string.", "regex")
+        if self.choice is not None:
+            options = self.choice if isinstance(self.choice, list | tuple) else ()
+            if not options or not all(isinstance(option, str) and option for option in options):
+                raise RequestError("choice is a list of one or more strings, none of them empty.", "choice")
+
+    @property
+    def is_constrained(self) -> bool:
+        return any(one is not None for one in (self.json_schema, self.regex, self.choice))
 
     @property
     def stop_strings(self) -> list[str]:
@@ -115,8 +145,17 @@ class Completion:
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
     """From the prompt's second token on: nothing predicts the first."""
     finish_reason: FinishReason | None = None
+    stop_string: str | None = None
+    """The one out of `stop` that ended the output."""
     cached_tokens: int = 0
     """Prompt tokens that came from the prefix cache."""
+
+    @classmethod
+    def joined(cls, parts: Sequence["Completion"]) -> "Completion":
+        whole = cls(parts[0].prompt_token_ids)
+        for part in parts:
+            whole.extend(part)
+        return whole
 
     def extend(self, part: "Completion") -> None:
         self.text += part.text
@@ -124,3 +163,4 @@ class Completion:
         self.logprobs += part.logprobs
         self.prompt_logprobs += part.prompt_logprobs
         self.finish_reason, self.cached_tokens = part.finish_reason, part.cached_tokens
+        self.stop_string = part.stop_string

@@ -6,41 +6,43 @@ import socket
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
-from mortice.errors import MorticeError
-from mortice.server import openai
+from mortice.server.api import anthropic, openai, operations, sglang, tgi
+from mortice.server.api.guards import Guards
+from mortice.server.api.routing import mount
 from mortice.server.frontend import Frontend
-from mortice.server.guards import Guards
-from mortice.server.openai.errors import error_reply
 from mortice.server.process import EngineProcess
-from mortice.server.replies import JsonReply
 from mortice.server.service import Service
 from mortice.settings import Settings
 
 log = logging.getLogger("mortice")
 DRAIN_SECONDS = 30
+UNREAD_SECONDS = 60
+ROUTES = [route for module in (openai, anthropic, tgi, sglang, operations) for route in module.dialect.routes]
+"""Where two dialects share a path, the first answers for a body that belongs to neither."""
 
 
 def create_app(service: Service, settings: Settings) -> FastAPI:
     # The documentation pages would load scripts from a CDN; the spec stays at /openapi.json.
-    app = FastAPI(title="Mortice", docs_url=None, redoc_url=None)
-    app.add_middleware(Guards, api_key=settings.api_key.get_secret_value() if settings.api_key else None)
-    app.include_router(openai.router(service))
+    app = FastAPI(title="Mortice", version=operations.VERSION, docs_url=None, redoc_url=None)
+    mount(app, ROUTES)
+    shapes = {route.path: route.error_shape for route in reversed(ROUTES)}
+    app.add_middleware(Guards, service=service, settings=settings, shapes=shapes)
+    if settings.cors_origins:  # outside the guards, since a browser's preflight carries no key
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=[origin.lower().rstrip("/") for origin in settings.cors_origins],
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["X-Request-Id", "Retry-After"],
+        )
 
-    async def on_error(_: Request, error: Exception) -> Response:
-        return error_reply(error)
-
-    for kind in MorticeError, HTTPException, RequestValidationError:
-        app.add_exception_handler(kind, on_error)
-
-    @app.get("/health")
-    async def health() -> Response:
-        """200 while a warm engine serves; 503 while one starts."""
-        if service.frontend is None or not service.frontend.supervisor.ready:
-            return JsonReply({"status": "starting"}, 503)
-        return JsonReply({"status": "ok", "attention": service.frontend.supervisor.engine.plan.plugins})
+    @app.exception_handler(HTTPException)
+    async def no_such_route(request: Request, error: Exception) -> Response:
+        refusal: Response = request.scope["call"].refusal(error)
+        return refusal
 
     return app
 
@@ -49,6 +51,9 @@ async def serve(settings: Settings, listener: socket.socket, process: EngineProc
     """Serve until a signal says to stop, or raise what made the engine give up."""
     service = Service(settings.served_model_name or settings.model)
     app = create_app(service, settings)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        # Linux then drops a client that has stopped reading, which frees its places and its unsent reply.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000)
     config = uvicorn.Config(
         app,
         log_config=None,

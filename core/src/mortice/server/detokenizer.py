@@ -55,25 +55,33 @@ class Detokenizer:
         return self._decode(held)
 
 
+def unfinished_start(text: str, markers: Sequence[str]) -> int:
+    """Where the end of `text` begins to spell one of the markers. Its length, if it does not."""
+    starts = range(max(0, len(text) - max(map(len, markers))), len(text))
+    return next((i for i in starts if any(marker.startswith(text[i:]) for marker in markers)), len(text))
+
+
 class StopStrings:
     """Passes text on, holding back only what may turn out to begin a stop string."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops, self._held = stops, ""
-        self.hit = False
+    def __init__(self, stops: Sequence[str], keep: bool = False) -> None:
+        """With `keep`, the stop string is part of the text, so nothing is held back."""
+        self._stops, self._keep, self._tail = stops, keep, ""
+        self.hit: str | None = None
 
     def add(self, text: str) -> str:
         if not self._stops:
             return text
-        text, self._held = self._held + text, ""
+        passed, text, self._tail = len(self._tail), self._tail + text, ""
         # The stop that is complete first wins, so the cut is the same however the text is split.
         if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.hit = True
-            return text[: min(found)[1]]
-        cut = next(i for i in range(len(text) + 1) if any(stop.startswith(text[i:]) for stop in self._stops))
-        self._held = text[cut:]
-        return text[:cut]
+            end, cut = min(found)
+            self.hit = text[cut:end]
+        else:
+            end, cut = len(text), unfinished_start(text, self._stops)
+            self._tail = text[cut:]
+        return text[passed:end] if self._keep else text[:cut]
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
-        return held
+        tail, self._tail = self._tail, ""
+        return "" if self._keep else tail

@@ -6,15 +6,17 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from itertools import islice
 
-from mortice.engine.messages import Progress, Request
+from mortice.engine.messages import Progress, Request, Vocabulary
 from mortice.errors import RequestError
 from mortice.planning.facts import ModelFacts
 from mortice.planning.plan import check_names
 from mortice.registry import Registry
 from mortice.request import Completion, SamplingParams
 from mortice.server.admission import Admission
+from mortice.server.chat import PLAIN, ChatOptions, Syntax, chat_prompt, reply_grammar
 from mortice.server.checkpoint import Checkpoint
 from mortice.server.detokenizer import Detokenizer, StopStrings
+from mortice.server.grammars import compile_grammar, constraint_of
 from mortice.server.launcher import Launcher
 from mortice.server.process import EngineProcess
 from mortice.server.supervisor import Job, Supervisor
@@ -34,12 +36,13 @@ class Choice:
     params: SamplingParams
     continues_prompt: bool
     """Its text follows the prompt's, rather than beginning a reply."""
+    syntax: Syntax = PLAIN
+    """How its text divides into reasoning, answer and tool calls."""
 
 
 class Frontend:
     def __init__(self, supervisor: Supervisor, admission: Admission, tokenizer: Tokenizer | None) -> None:
-        self.supervisor = supervisor
-        self._admission, self._tokenizer = admission, tokenizer
+        self.supervisor, self.admission, self._tokenizer = supervisor, admission, tokenizer
 
     @classmethod
     async def start(cls, settings: Settings, process: EngineProcess | None = None) -> "Frontend":
@@ -47,10 +50,11 @@ class Frontend:
         process = process or EngineProcess(settings)
         try:
             launcher, admission, tokenizer = await asyncio.to_thread(_read_model, settings)
+            vocabulary = await asyncio.to_thread(_vocabulary, admission, tokenizer)
         except BaseException:
             process.stop()
             raise
-        return cls(Supervisor(launcher, await launcher.launch(process)), admission, tokenizer)
+        return cls(Supervisor(launcher, await launcher.launch(process), vocabulary), admission, tokenizer)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -58,28 +62,41 @@ class Frontend:
             raise RequestError("This checkpoint has no tokenizer, so it takes and gives only token ids.")
         return self._tokenizer
 
-    def prompt_choices(self, prompt: str | Sequence[int], params: SamplingParams, n: int = 1) -> list[Choice]:
-        """`n` continuations of a text or of token ids."""
-        ids = self.tokenizer.encode(prompt, self._context) if isinstance(prompt, str) else prompt
-        return self._choices(ids, params, n, continues_prompt=True)
-
-    def chat_choices(
-        self, messages: Messages, params: SamplingParams, n: int = 1, add_generation_prompt: bool = True
-    ) -> list[Choice]:
-        ids = self.tokenizer.encode_chat(messages, self._context, add_generation_prompt)
-        return self._choices(ids, params, n, continues_prompt=False)
-
     @property
-    def _context(self) -> int:
+    def context(self) -> int:
         return self.supervisor.engine.max_model_len
 
-    def _choices(
-        self, ids: Sequence[int], params: SamplingParams, n: int, continues_prompt: bool
+    def prompt_choices(
+        self, prompt: str | Sequence[int], params: SamplingParams, n: int = 1, add_special_tokens: bool = True
     ) -> list[Choice]:
-        if params.stop_strings and self._tokenizer is None:
-            raise RequestError("This checkpoint has no tokenizer, so stop strings cannot be found.", "stop")
-        requests = self._admission.siblings(self._admission.admit(ids, params, self._context), n)
-        return [Choice(request, params, continues_prompt) for request in requests]
+        """`n` continuations of a text or of token ids. Like `chat_choices`, it may be slow, in any thread."""
+        ids = (
+            self.tokenizer.encode(prompt, self.context, add_special_tokens)
+            if isinstance(prompt, str)
+            else prompt
+        )
+        constraint = constraint_of(params)
+        grammar = None if constraint is None else compile_grammar({"answer": constraint})
+        return [Choice(request, params, True) for request in self._requests(ids, params, grammar, n)]
+
+    def chat_choices(
+        self, messages: Messages, params: SamplingParams, n: int = 1, options: ChatOptions | None = None
+    ) -> list[Choice]:
+        """`n` replies. With no `options`, a reply is one text, and a constraint holds for all of it."""
+        constraint = constraint_of(params)
+        prompt = chat_prompt(self.tokenizer, messages, options, self.context, constraint is not None)
+        grammar = reply_grammar(self.tokenizer, prompt.syntax, options or ChatOptions(), constraint)
+        requests = self._requests(prompt.ids, params, grammar, n)
+        for request in requests:
+            request.images = prompt.images
+        return [Choice(request, params, prompt.is_continued, prompt.syntax) for request in requests]
+
+    def _requests(
+        self, ids: Sequence[int], params: SamplingParams, grammar: str | None, n: int
+    ) -> list[Request]:
+        if self._tokenizer is None and (params.stop_strings or grammar):
+            raise RequestError("This checkpoint has no tokenizer, which stop strings and constraints need.")
+        return self.admission.siblings(self.admission.admit(ids, params, self.context, grammar), n)
 
     async def stream(
         self, choices: Sequence[Choice], at_once: int | None = None, each_token: bool = True
@@ -105,7 +122,7 @@ class Frontend:
                 while parts := list(islice(backlog, PARTS_AT_A_TIME)):
                     for index, part in parts:
                         if part.finish_reason:
-                            self.supervisor.abort(open_.pop(index).job)
+                            self.supervisor.abort(open_.pop(index).job, part.finish_reason)
                             start(1)
                     yield parts
                     if len(parts) == PARTS_AT_A_TIME:
@@ -130,13 +147,21 @@ def _read_model(settings: Settings) -> tuple[Launcher, Admission, Tokenizer | No
     checkpoint = Checkpoint(settings)
     config, defaults = checkpoint.config(), checkpoint.generation_defaults()
     facts = ModelFacts.read(config, registry)
-    tokenizer = None if (loaded := checkpoint.tokenizer()) is None else Tokenizer(loaded, template)
+    loaded = checkpoint.tokenizer()
+    images = checkpoint.images(registry.families[facts.family], config, loaded)
+    tokenizer = None if loaded is None else Tokenizer(loaded, template, images)
     eos_ids = (
         defaults.get("eos_token_id", getattr(config, "eos_token_id", None)),
         tokenizer.eos_token_id if tokenizer else None,
     )
-    admission = Admission(facts.description.vocab_size, defaults, eos_ids)
+    admission = Admission(facts.description.vocab_size, defaults, eos_ids, settings.max_input_tokens)
     return Launcher(settings, registry, checkpoint, facts), admission, tokenizer
+
+
+def _vocabulary(admission: Admission, tokenizer: Tokenizer | None) -> Vocabulary | None:
+    if tokenizer is None:
+        return None
+    return Vocabulary(tokenizer.backend.to_str(), admission.vocab_size, sorted(admission.eos_ids))
 
 
 class _Reader:
@@ -144,12 +169,14 @@ class _Reader:
 
     def __init__(self, choice: Choice, job: Job, tokenizer: Tokenizer | None) -> None:
         self.job = job
-        params, context = choice.params, choice.request.prompt if choice.continues_prompt else ()
+        params, request = choice.params, choice.request
+        # With no context, a decoder may drop a first space that the grammar asked for.
+        context = request.prompt if choice.continues_prompt or request.grammar else ()
         self._text = None
         if tokenizer is not None:
-            skipped = tokenizer.special_ids if params.skip_special_tokens else ()
+            skipped = tokenizer.special_ids - choice.syntax.marker_ids if params.skip_special_tokens else ()
             self._text = Detokenizer(tokenizer.backend, skipped, context)
-        self._stops = StopStrings(params.stop_strings)
+        self._stops = StopStrings(params.stop_strings, params.include_stop_str_in_output)
         self._cached_tokens: int | None = None
 
     def read(self) -> Iterator[Completion]:
@@ -181,3 +208,4 @@ class _Reader:
             part.text += stops.add(text.flush()) + stops.flush()
         if stops.hit or progress.finish:
             part.finish_reason = "stop" if stops.hit or progress.finish == "stop" else "length"
+            part.stop_string = stops.hit

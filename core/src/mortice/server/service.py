@@ -1,18 +1,12 @@
-"""What the routes share: the settings, and the frontend once it is warm."""
+"""What the routes share: the frontend once it is warm, and the count of what requests hold."""
 
 import asyncio
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeVar
 
-from fastapi import HTTPException
+from starlette.exceptions import HTTPException
 
 from mortice.server.frontend import Frontend
-
-T = TypeVar("T")
-INLINE_BYTES = 4096
-"""A body up to this size is prepared faster than it is handed to a thread."""
 
 
 @dataclass
@@ -20,13 +14,14 @@ class Service:
     model_name: str
     frontend: Frontend | None = None
     created: int = field(default_factory=lambda: int(time.time()))
+    places: int = 0
+    """Choices that wait or run."""
+    held_bytes: int = 0
+    """Of those requests' bodies and images."""
+    probe: asyncio.Task[object] | None = None
+    """The latest token that a health check has asked for."""
 
     def started(self) -> Frontend:
         if self.frontend is None:
             raise HTTPException(503, "The model is still loading.", {"Retry-After": "1"})
         return self.frontend
-
-
-async def off_the_loop(work: Callable[[], T], size: int) -> T:
-    """Tokenising a large request must not stall the streams."""
-    return work() if size <= INLINE_BYTES else await asyncio.to_thread(work)

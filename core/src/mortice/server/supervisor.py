@@ -7,13 +7,15 @@ plugin is tried: should the request get on there, the plugin was at fault, and o
 
 import asyncio
 import contextlib
+import hashlib
 import logging
 import time
 
 import msgspec
 
-from mortice.engine.messages import Progress, Request, Results, Stage, Work
-from mortice.errors import EngineError, MorticeError
+from mortice.engine.messages import Progress, Request, Results, Stage, Vocabulary, Work
+from mortice.errors import EngineError, MorticeError, RequestError
+from mortice.server import metrics
 from mortice.server.launcher import MAX_RESTARTS, Launcher, RunningEngine
 from mortice.server.process import STEP_SECONDS, EngineLost
 
@@ -23,6 +25,8 @@ CLEARING_TOKENS = 4
 """Tokens that show a request to be past its crash. Recomputing alone can yield one or two."""
 STEADY_SECONDS = 600
 """Restarts are counted anew after an engine has lived this long, or a request has ended."""
+BARRED_SECONDS = 600
+"""How long a request that stopped the engine is refused, so that a client's retries cost no restarts."""
 
 
 class Job:
@@ -31,8 +35,9 @@ class Job:
     def __init__(self, request: Request, wake: asyncio.Event, wake_each_token: bool) -> None:
         self.request, self.wake_each_token, self._wake = request, wake_each_token, wake
         self.due = False
+        self.timing = metrics.Timing()
         self.unread: list[Progress] = []
-        self.error: EngineError | None = None
+        self.error: MorticeError | None = None
         self.output: list[int] = []
         self.scored = 0
         self.crashes = 0
@@ -51,12 +56,23 @@ class Job:
         return unread
 
 
+def _fingerprint(request: Request) -> bytes:
+    """Equal for a request, its other choices and its retries."""
+    return hashlib.sha256(msgspec.msgpack.encode(msgspec.structs.replace(request, id=0, seed=0))).digest()
+
+
 class Supervisor:
-    def __init__(self, launcher: Launcher, engine: RunningEngine) -> None:
+    def __init__(
+        self, launcher: Launcher, engine: RunningEngine, vocabulary: Vocabulary | None = None
+    ) -> None:
         self.engine = engine
         self.ready = True
-        self.preemptions = 0
-        self._launcher = launcher
+        self._launcher, self._vocabulary = launcher, vocabulary
+        self._has_vocabulary = self._flush_cache = False
+        self._last = Results([], 0)
+        """The present engine's latest figures."""
+        self._barred: dict[bytes, tuple[float, str]] = {}
+        """By fingerprint: until when, and why."""
         self._jobs: dict[int, Job] = {}
         self._held: dict[int, Job] = {}
         """The jobs that the present engine has not been given."""
@@ -73,10 +89,17 @@ class Supervisor:
     def submit(self, job: Job) -> None:
         if self._fatal is not None:
             raise EngineError(self._fatal)
+        if reason := self._reason_to_bar(job):
+            raise EngineError(reason)
         self._jobs[job.request.id] = self._held[job.request.id] = job
         self._flush_soon()
 
-    def abort(self, job: Job) -> None:
+    def abort(self, job: Job, reason: str = "abort") -> None:
+        """Every job ends here, if need be before the engine has finished it."""
+        job.timing.end("error" if job.error else reason)
+        self._withdraw(job)
+
+    def _withdraw(self, job: Job) -> None:
         if job is self._suspect and self._accused:
             job.abandoned = True  # only this request can show whether the plugin was at fault
         elif job.request.id in self._jobs:
@@ -84,6 +107,20 @@ class Supervisor:
                 self._aborts.append(job.request.id)
             self._forget(job)
             self._flush_soon()
+
+    def flush_cache(self) -> None:
+        """Requests that are submitted after this find no cached prefix."""
+        self._flush_cache = True
+        self._flush_soon()
+
+    @property
+    def preemptions(self) -> int:
+        return self._last.preemptions
+
+    @property
+    def load(self) -> metrics.Load:
+        running = min(self._last.running, len(self._jobs))
+        return metrics.Load(running, len(self._jobs) - running, self._last.cache_usage)
 
     async def close(self) -> None:
         self.task.cancel()
@@ -105,9 +142,12 @@ class Supervisor:
         ids = list(self._held) if self._suspect is None else self._held.keys() & {self._suspect.request.id}
         jobs = [self._held.pop(request_id) for request_id in ids]
         add = [msgspec.structs.replace(job.request, output=job.output, scored=job.scored) for job in jobs]
-        if add or self._aborts:
-            self.engine.process.send(Work(add, self._aborts))
-            self._aborts = []
+        if add or self._aborts or self._flush_cache:
+            work = Work(add, self._aborts, flush_cache=self._flush_cache)
+            if not self._has_vocabulary and any(request.grammar for request in add):
+                work.vocabulary, self._has_vocabulary = self._vocabulary, True
+            self.engine.process.send(work)
+            self._aborts, self._flush_cache = [], False
         self.engine.process.expecting = len(self._jobs) > len(self._held)
 
     async def _supervise(self) -> None:
@@ -119,9 +159,12 @@ class Supervisor:
                 except EngineLost as lost:
                     if self._fatal is not None:
                         return
-                    self.ready = False
+                    self.ready, self._has_vocabulary, self._last = False, False, Results([], 0)
+                    metrics.restarts.inc()
                     self._restarts = 1 if time.monotonic() - started > STEADY_SECONDS else self._restarts + 1
+                    plugins = self.engine.plan.plugins
                     await self._recover(str(lost))
+                    metrics.failovers.inc(self.engine.plan.plugins != plugins)
         except Exception as error:
             self.give_up(str(error))
             raise
@@ -137,7 +180,9 @@ class Supervisor:
                 log.warning(
                     "The cache is full, so requests are being recomputed. A larger one would be faster."
                 )
-            self.preemptions = results.preemptions
+            metrics.preemptions.inc(results.preemptions - self.preemptions)
+            metrics.generation_tokens.inc(sum(progress.token is not None for progress in results.progress))
+            self._last = results
             for progress in results.progress:
                 if (job := self._jobs.get(progress.id)) is not None:
                     self._deliver(job, progress)
@@ -147,8 +192,16 @@ class Supervisor:
             remedy = (
                 "" if (dtype := self.engine.plan.dtype) == "float32" else ": serve it with --dtype float32"
             )
-            self._fail(job, f"The model's logits for this request are not finite in {dtype}{remedy}.")
+            self._fail(
+                job, EngineError(f"The model's logits for this request are not finite in {dtype}{remedy}.")
+            )
             return
+        if progress.finish == "grammar failed":
+            self._fail(
+                job, RequestError(f"The constraint on the output cannot be followed: {progress.error}")
+            )
+            return
+        job.timing.advance(job.request, progress)
         job.unread.append(progress)
         if progress.token is not None:
             job.output.append(progress.token)
@@ -163,7 +216,7 @@ class Supervisor:
             self._restarts = 0
             self._forget(job)
         elif job.abandoned:
-            self.abort(job)
+            self._withdraw(job)
         if progress.finish or job.wake_each_token:
             job.notify()
 
@@ -179,8 +232,8 @@ class Supervisor:
         if not self._jobs:
             self.engine.process.expecting = False
 
-    def _fail(self, job: Job, message: str) -> None:
-        job.error = EngineError(message)
+    def _fail(self, job: Job, error: MorticeError) -> None:
+        job.error = error
         job.notify()
         self._forget(job)
 
@@ -188,7 +241,7 @@ class Supervisor:
         self.ready, self._fatal = False, message
         self.engine.process.stop()
         for job in list(self._jobs.values()):
-            self._fail(job, message)
+            self._fail(job, EngineError(message))
 
     async def _recover(self, reason: str) -> None:
         if self._restarts > MAX_RESTARTS:
@@ -202,9 +255,21 @@ class Supervisor:
         if self._suspect is not None and not await self._try_next_plugin(reason):
             log.warning("A request keeps stopping the engine, and has been failed.")
             self._restarts = 0
-            self._fail(self._suspect, f"This request stopped the engine each time that it ran: {reason}.")
+            self._bar(self._suspect, f"This request stopped the engine each time that it ran: {reason}.")
         if not self.ready:
             self.engine, self.ready = await self._launcher.launch(), True
+
+    def _bar(self, culprit: Job, reason: str) -> None:
+        self._barred[_fingerprint(culprit.request)] = time.monotonic() + BARRED_SECONDS, reason
+        for job in list(self._jobs.values()):
+            if job is culprit or self._reason_to_bar(job):
+                self._fail(job, EngineError(reason))
+
+    def _reason_to_bar(self, job: Job) -> str | None:
+        if not self._barred:
+            return None
+        self._barred = {key: entry for key, entry in self._barred.items() if entry[0] > time.monotonic()}
+        return self._barred.get(_fingerprint(job.request), (0, None))[1]
 
     async def _try_next_plugin(self, reason: str) -> bool:
         """Start an engine without the plugins that the suspect fell on, unless that has been tried."""

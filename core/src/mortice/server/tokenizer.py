@@ -2,22 +2,23 @@
 
 import inspect
 import re
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 from jinja2 import TemplateError, TemplateSyntaxError
 
 from mortice.errors import MorticeError, RequestError, one_line
+from mortice.server.images import Images
 
 Messages = Sequence[Mapping[str, Any]]
-ROLES = ("system", "developer", "user", "assistant", "tool")
 SLICE_CHARACTERS = 2**16
 TOKENS_ADDED_BY_A_CUT = 32
 
 
 class Tokenizer:
-    def __init__(self, tokenizer: Any, chat_template: str | None) -> None:
+    def __init__(self, tokenizer: Any, chat_template: str | None, images: Images | None = None) -> None:
         """`tokenizer` is one of transformers'."""
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise MorticeError(f"{type(tokenizer).__name__} has no tokenizer.json form, which Mortice needs.")
@@ -25,6 +26,7 @@ class Tokenizer:
 
         self._byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
         self._tokenizer, self.backend = tokenizer, tokenizer.backend_tokenizer
+        self.images = images
         self.eos_token_id: int | None = tokenizer.eos_token_id
         # tokenizer.json may hold settings from training, which would cut or pad a prompt unseen.
         self.backend.no_truncation()
@@ -32,22 +34,24 @@ class Tokenizer:
         tokenizer.model_max_length = 2**62
         self._anchor = self.backend.encode("a", add_special_tokens=False).ids
         self._anchor_text = self.backend.decode(self._anchor, False)
-        self._escapes = (
-            "sanitize_control_tokens" in inspect.signature(tokenizer.apply_chat_template).parameters
-        )
+        options = inspect.signature(tokenizer.apply_chat_template).parameters
+        self._escapes = "sanitize_control_tokens" in options
+        self._reserved = {*options, *tokenizer.special_tokens_map, "messages", "conversations"}
+        self._control_pattern = cache(self._find_control_pattern)
         self.bytes_of, self.label = cache(self._bytes_of), cache(self._label)
         added = self.backend.get_added_tokens_decoder()
-        self._control_tokens = {i: token.content for i, token in added.items() if token.special}
-        self.special_ids = self._control_tokens.keys()
+        self.added: dict[str, int] = {token.content: i for i, token in added.items()}
+        self.special_ids = frozenset(i for i, token in added.items() if token.special)
         if chat_template is not None:
             tokenizer.chat_template = chat_template
             self._try_template()
 
     def _try_template(self) -> None:
         words = "Is this message shown?"
+        content = [{"type": "text", "text": words}] if self.images else words
         try:
             rendered = self._tokenizer.apply_chat_template(
-                [{"role": "user", "content": words}], tokenize=False
+                [{"role": "user", "content": content}], tokenize=False
             )
         except Exception as error:
             if type(error) is TemplateError:
@@ -57,17 +61,37 @@ class Tokenizer:
         if words not in rendered:
             raise MorticeError("--chat-template leaves the messages' content out of the prompt.")
 
-    def encode(self, text: str, context: int) -> list[int]:
-        """`context` is the most tokens that are of any use."""
-        self._check_text(text, context)
-        return self._encode(text)
+    def encode(self, text: str, limit: int, add_special_tokens: bool = True) -> list[int]:
+        """`limit` is the most tokens that are of any use. A text far past it is refused early."""
+        self._check_text(text, limit)
+        return self._encode(text, add_special_tokens)
 
-    def _encode(self, text: str) -> list[int]:
+    def encode_end(self, text: str, count: int) -> list[int]:
+        """The last `count` tokens of a text of any length, of which BOS stays the first."""
+        start, found = len(text), 0
+        while start and found <= count:
+            start, end = max(0, start - SLICE_CHARACTERS), start
+            found += len(self._encode(text[start:end])) - TOKENS_ADDED_BY_A_CUT
+        ids = self._encode(text[start:])
+        added = min(self.leading_additions(text[start:], ids), count)
+        return ids[:added] + ids[max(added, len(ids) - count + added) :]
+
+    def spans(self, text: str, limit: int) -> list[tuple[int, tuple[int, int]]]:
+        """Each token, and the characters that it stands for."""
+        self._check_text(text, limit)
+        encoding = self.backend.encode_batch([text])[0]
+        return list(zip(encoding.ids, encoding.offsets, strict=True))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text: str = self.backend.decode_batch([ids], False)[0]
+        return text
+
+    def _encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # The batch call lets other threads run meanwhile.
-        ids: list[int] = self.backend.encode_batch_fast([text])[0].ids
+        ids: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
 
-    def _check_text(self, text: str, context: int) -> None:
+    def _check_text(self, text: str, limit: int) -> None:
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -76,29 +100,38 @@ class Tokenizer:
         count = 0
         for start in range(0, len(text) - SLICE_CHARACTERS, SLICE_CHARACTERS):
             count += len(self._encode(text[start : start + SLICE_CHARACTERS])) - TOKENS_ADDED_BY_A_CUT
-            if count > context:
-                raise RequestError(f"The prompt has more tokens than the context of {context}.", "prompt")
+            if count > limit:
+                raise RequestError(f"The prompt has more tokens than the limit of {limit}.", "prompt")
 
-    def encode_chat(self, messages: Messages, context: int, add_generation_prompt: bool = True) -> list[int]:
-        """A control token that a message spells out stays text, and cannot open a turn."""
+    def template(self, tools: Sequence[Any] | None = None) -> str:
+        """The chat template's source. A checkpoint may have a second one for tools."""
         if self._tokenizer.chat_template is None:
             raise RequestError("This model has no chat template: serve it with --chat-template.", "messages")
-        if not (isinstance(messages, Sequence) and messages):
-            raise RequestError("messages must be a list, and must not be empty.", "messages")
-        plain = [_plain_message(message) for message in messages]
-        every_text = "\n".join(
-            text for message in plain for text in message.values() if isinstance(text, str)
-        )
-        self._check_text(every_text, context)
-        if not self._escapes:
-            self._refuse_control_tokens(every_text)
-        options = {"sanitize_control_tokens": True} if self._escapes else {}
-        try:
-            ids: list[int] = self._tokenizer.apply_chat_template(
-                plain, add_generation_prompt=add_generation_prompt, return_dict=False, **options
-            )
-        except Exception as error:
-            raise RequestError(f"The chat template refuses these messages: {error}", "messages") from None
+        with _templating():
+            source: str = self._tokenizer.get_chat_template(tools=tools)
+        return source
+
+    def encode_chat(
+        self, messages: Messages, limit: int, variables: Mapping[str, Any] = {}, **options: Any
+    ) -> list[int]:
+        """A control token that the caller spells out stays text, and cannot open a turn.
+
+        `variables` are for the template, and `options` for transformers' `apply_chat_template`.
+        """
+        template = self.template(options.get("tools"))
+        if taken := sorted(variables.keys() & self._reserved):
+            raise RequestError(f"chat_template_kwargs cannot set {taken[0]!r}.", "chat_template_kwargs")
+        options = {"add_generation_prompt": True, **options, **variables}
+        keys, values = _strings([messages, options])
+        # transformers escapes values but not keys, which a template prints as part of a tool or a call.
+        self._refuse_control_tokens(keys if self._escapes else keys + values, template)
+        apply = partial(self._tokenizer.apply_chat_template, messages, **options)
+        with _templating():
+            # It is the rendered text that counts, since a template may leave out earlier reasoning.
+            long = len(keys) + len(values) > SLICE_CHARACTERS
+            self._check_text(apply(tokenize=False) if long else keys + values, limit)
+            escaping = {"sanitize_control_tokens": True} if self._escapes else {}
+            ids: list[int] = apply(return_dict=False, **escaping)
         return ids
 
     def leading_additions(self, text: str, ids: Sequence[int]) -> int:
@@ -125,25 +158,40 @@ class Tokenizer:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
-    def _refuse_control_tokens(self, text: str) -> None:
-        for token in self._control_tokens.values():
-            if token in text:
-                reason = "which this version of transformers cannot keep as text"
-                raise RequestError(f"A message holds the control token {token}, {reason}.", "messages")
+    def _refuse_control_tokens(self, text: str, template: str) -> None:
+        if token := self._control_pattern(template).search(text):
+            where = "the name of a field" if self._escapes else "this version of transformers"
+            raise RequestError(f"The control token {token[0]} cannot be kept as text in {where}.", "messages")
+
+    def _find_control_pattern(self, template: str) -> re.Pattern[str]:
+        tokens = [
+            text
+            for text, id in self.added.items()
+            if id in self.special_ids or (text in template and not text.isspace())
+        ]
+        return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
 
-def _plain_message(message: Any) -> dict[str, Any]:
-    """A message as templates expect it: its text in one string, and `developer` by its older name."""
-    if not isinstance(message, Mapping) or message.get("role") not in ROLES:
-        raise RequestError(f"Each message needs a role out of {', '.join(ROLES)}.", "messages")
-    content = message.get("content")
-    parts: list[Any] = content if isinstance(content, list) else [{"type": "text", "text": content}]
-    if not all(
-        isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
-        for part in parts
-    ):
-        raise RequestError(
-            "A message's content must be text: images and other parts are not supported.", "messages"
-        )
-    role = "system" if message["role"] == "developer" else message["role"]
-    return {**message, "role": role, "content": "\n".join(part["text"] for part in parts)}
+@contextmanager
+def _templating() -> Iterator[None]:
+    try:
+        yield
+    except RequestError:
+        raise
+    except Exception as error:
+        raise RequestError(f"The chat template refuses these messages: {error!s:.300}", "messages") from None
+
+
+def _strings(value: Any) -> tuple[str, str]:
+    """All the keys and all the string values within `value`, each on a line."""
+    keys: list[str] = []
+    values, pending = [], [value]
+    while pending:
+        if isinstance(item := pending.pop(), str):
+            values.append(item)
+        elif isinstance(item, dict):
+            keys += map(str, item)
+            pending += item.values()
+        elif isinstance(item, list | tuple):
+            pending += item
+    return "\n".join([*keys, ""]), "\n".join(values)

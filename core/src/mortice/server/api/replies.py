@@ -6,10 +6,16 @@ from contextlib import aclosing
 from typing import Any
 
 import msgspec
-from fastapi import Request, Response
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 encode_json = msgspec.json.Encoder().encode
+DONE = b"data: [DONE]\n\n"
+STREAM_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
+)
 
 
 class JsonReply(Response):
@@ -19,7 +25,7 @@ class JsonReply(Response):
         return encode_json(content)
 
 
-async def _until_disconnect(work: Coroutine[Any, Any, Any], receive: Receive) -> Any:
+async def until_disconnect(work: Coroutine[Any, Any, Any], receive: Receive) -> Any:
     """The result of `work`, or `None` if the client leaves first."""
 
     async def watch() -> None:
@@ -35,29 +41,33 @@ async def _until_disconnect(work: Coroutine[Any, Any, Any], receive: Receive) ->
         watching.cancel()
 
 
-async def json_when_done(request: Request, work: Coroutine[Any, Any, dict[str, Any]]) -> Response:
-    return JsonReply(await _until_disconnect(work, request.receive))
-
-
 class EventStream(Response):
     """Server-sent events. Those that are ready together go out in one write."""
 
     def __init__(
-        self, events: AsyncGenerator[list[Any]], on_error: Callable[[Exception], Any], last: bytes = b""
+        self,
+        events: AsyncGenerator[list[Any]],
+        on_error: Callable[[Exception], Any],
+        named: bool = False,
+        last: bytes = b"",
     ) -> None:
-        self._events, self._on_error, self._last = events, on_error, last
+        """If `named`, each event goes under the name of its `type`."""
+        self._events, self._on_error, self._named, self._last = events, on_error, named, last
         self.background = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await _until_disconnect(self._write(send), receive)
+        await until_disconnect(self._write(send), receive)
+
+    def _frame(self, event: Any) -> bytes:
+        name = b"event: %b\n" % event["type"].encode() if self._named else b""
+        return b"%bdata: %b\n\n" % (name, encode_json(event))
 
     async def _write(self, send: Send) -> None:
         def body(events: list[Any], end: bytes = b"", more: bool = True) -> dict[str, Any]:
-            data = b"".join([b"data: %b\n\n" % encode_json(event) for event in events])
+            data = b"".join(map(self._frame, events))
             return {"type": "http.response.body", "body": data + end, "more_body": more}
 
-        headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         failure = []
         try:
             async with aclosing(self._events) as batches:

@@ -1,20 +1,50 @@
-"""Completions, whole or in parts, as OpenAI's choices."""
+"""`/v1/completions`."""
 
-from typing import Any
+from typing import ClassVar
+
+from fastapi import Response
+from pydantic import StrictInt
 
 from mortice.request import Completion, Logprobs
+from mortice.server.api.bodies import Prompt, Prompts, listed
+from mortice.server.api.call import Call
+from mortice.server.api.failures import Json
+from mortice.server.api.openai.generation import Generation, answer
+from mortice.server.api.routing import Dialect
 from mortice.server.detokenizer import Detokenizer
 from mortice.server.frontend import Frontend
 
-Json = dict[str, Any]
+dialect = Dialect()
+
+
+class CompletionRequest(Generation):
+    NO_EFFECT: ClassVar[Json] = Generation.NO_EFFECT | {"suffix": ""}
+
+    prompt: Prompts
+    max_tokens: int | None = 16
+    echo: bool = False
+    logprobs: StrictInt | None = None
+    add_special_tokens: bool = True
+
+
+@dialect.route("POST", "/v1/completions")
+async def complete(call: Call, body: CompletionRequest) -> Response:
+    call.check_model(body.model)
+    prompts, params = listed(body.prompt), body.sampling(prompt_logprobs=body.logprobs if body.echo else None)
+    choices = await call.prompt_choices(prompts, [params] * len(prompts), body.n, body.add_special_tokens)
+    writers = [
+        TextChoice(call.frontend, i, prompts[i // body.n], body.echo, body.logprobs is not None)
+        for i in range(len(choices))
+    ]
+    return await answer(call, body, choices, writers, "cmpl", "text_completion")
 
 
 class TextChoice:
     """A choice of `/v1/completions`. With `echo`, its first part begins with the prompt."""
 
-    def __init__(
-        self, frontend: Frontend, index: int, prompt: str | list[int], echo: bool, logprobs: bool
-    ) -> None:
+    reasoning_tokens = 0
+
+    def __init__(self, frontend: Frontend, index: int, prompt: Prompt, echo: bool, logprobs: bool) -> None:
         self._index, self._prompt, self._echo = index, prompt, echo
         self._tokenizer = frontend.tokenizer if echo or logprobs else None
         self._logprobs = logprobs
@@ -22,7 +52,7 @@ class TextChoice:
         self._pieces: Detokenizer | None = None
         self._offset = 0
 
-    def write(self, part: Completion) -> Json | None:
+    def add(self, part: Completion) -> Json | None:
         self._prompt_logprobs += part.prompt_logprobs
         if not (part.token_ids or part.finish_reason):
             return None
@@ -31,13 +61,12 @@ class TextChoice:
         text = self._prompt_text() + part.text if echoed else part.text
         return {"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": part.finish_reason}
 
+    def whole(self, parts: list[Completion]) -> Json:
+        return self.add(Completion.joined(parts)) or {}
+
     def _prompt_text(self) -> str:
         assert self._tokenizer is not None
-        return (
-            self._prompt
-            if isinstance(self._prompt, str)
-            else self._tokenizer.backend.decode(self._prompt, False)
-        )
+        return self._prompt if isinstance(self._prompt, str) else self._tokenizer.decode(self._prompt)
 
     def _columns(self, part: Completion, echoed: bool) -> Json:
         assert self._tokenizer is not None
@@ -71,33 +100,3 @@ class TextChoice:
             ],
             "text_offset": offsets,
         }
-
-
-class ChatChoice:
-    def __init__(self, frontend: Frontend, index: int, streamed: bool, logprobs: bool) -> None:
-        self._tokenizer, self._index, self._streamed, self._logprobs = (
-            frontend.tokenizer,
-            index,
-            streamed,
-            logprobs,
-        )
-        self._role = {"role": "assistant"}
-
-    def write(self, part: Completion) -> Json | None:
-        message, self._role = self._role | {"content": part.text}, {}
-        return {
-            "index": self._index,
-            "delta" if self._streamed else "message": message,
-            "logprobs": {"content": [*map(self._entry, part.logprobs)]} if self._logprobs else None,
-            "finish_reason": part.finish_reason,
-        }
-
-    def _entry(self, entry: Logprobs) -> Json:
-        def token(id: int, logprob: float) -> Json:
-            return {
-                "token": self._tokenizer.label(id),
-                "logprob": logprob,
-                "bytes": list(self._tokenizer.bytes_of(id)),
-            }
-
-        return token(entry.token_id, entry.logprob) | {"top_logprobs": [token(*other) for other in entry.top]}

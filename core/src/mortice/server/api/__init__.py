@@ -1,0 +1,1 @@
+"""HTTP. Each dialect translates its bodies into a `Call`'s choices, and their completions back."""
