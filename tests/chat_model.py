@@ -14,16 +14,19 @@ from tokenizers import ByteLevelBPETokenizer
 
 import tiny
 from live import wait_until
-from mortice.engine.messages import Progress, Results
+from mortice.engine.messages import Progress, Results, Stage
 from mortice.server.admission import Admission
 from mortice.server.app import create_app
 from mortice.server.frontend import Frontend
+from mortice.server.process import EngineLost
 from mortice.server.service import Service
 from mortice.server.supervisor import Supervisor
 from mortice.server.tokenizer import Tokenizer
 from mortice.settings import Settings
 
 EOS = 2
+FATAL = 77
+"""A prompt that begins with this token stops the scripted engine."""
 TEMPLATE = (
     "{% if tools %}<|turn|>tools\n{{ tools | tojson }}<|end|>{% endif %}"
     "{% for m in messages %}<|turn|>{{ m.role }}\n"
@@ -68,6 +71,9 @@ class ScriptedEngine:
         self.requests += work.add
         self.aborted += work.abort
         for request in work.add if self.script is not None else ():
+            if request.prompt[0] == FATAL:
+                self._results.put_nowait(None)
+                return
             tokens = [*tokenizer().encode(self.script), EOS][: request.max_tokens]
             for number, token in enumerate(tokens, 1):
                 finish = "stop" if token == EOS else "length" if number == len(tokens) else None
@@ -75,7 +81,9 @@ class ScriptedEngine:
 
     async def receive(self):
         await asyncio.sleep(0)
-        return await self._results.get()
+        if (results := await self._results.get()) is None:
+            raise EngineLost("it crashed", Stage("a step"))
+        return results
 
     def begin(self, stage):
         pass
@@ -93,8 +101,10 @@ def scripted_server(**settings):
         device=SimpleNamespace(type="cpu"), context=SimpleNamespace(max_sequences=256), plugins=["scripted"]
     )
 
+    plan.attention, running = [], SimpleNamespace(process=engine, plan=plan, max_model_len=2**17)
+
     async def serve(listener):
-        supervisor = Supervisor(None, SimpleNamespace(process=engine, plan=plan, max_model_len=2**17))
+        supervisor = Supervisor(SimpleNamespace(launch=lambda: asyncio.sleep(0, running)), running)
         service.frontend = Frontend(
             supervisor, Admission(tiny.VOCABULARY, {}, [EOS]), Tokenizer(tokenizer(), None)
         )

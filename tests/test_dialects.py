@@ -20,6 +20,7 @@ from text_generation.types import Grammar
 import tiny
 from live import serving, wait_until
 
+pytestmark = pytest.mark.filterwarnings("ignore::pydantic.PydanticDeprecatedSince20")  # TGI's client
 KEY = {"Authorization": "Bearer key"}
 TEXT = "The value of the expression"
 ASK = [{"role": "user", "content": "Hello"}]
@@ -134,7 +135,12 @@ def test_huggingface_hub_s_client(server):
     assert "".join(client.text_generation(TEXT, max_new_tokens=8, stream=True)) == server.text
     reply = client.text_generation(TEXT, max_new_tokens=8, details=True)
     assert (reply.generated_text, reply.details.generated_tokens) == (TEXT + server.text, 8)
-    assert client.get_endpoint_info()["max_input_tokens"] == 1500
+    assert (
+        huggingface_hub.InferenceClient(server.url, provider="hf-inference", token="key").get_endpoint_info()[
+            "max_input_tokens"
+        ]
+        == 1500
+    )
     with pytest.raises(huggingface_hub.errors.ValidationError, match="watermark"):
         client.text_generation(TEXT, watermark=True)
     whole = client.chat_completion(ASK, seed=1, max_tokens=9).choices[0].message.content
@@ -292,6 +298,7 @@ def test_required_and_named_tools_are_called_with_valid_arguments(server):
         "seed": 0,
         "reasoning_effort": "none",
     }
+    request["logit_bias"] = {chat_model.EOS: 100}  # or a random model goes on calling
     for choice, names in (
         ("required", {"buy", "sell"}),
         ({"type": "function", "function": {"name": "sell"}}, {"sell"}),

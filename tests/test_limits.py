@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import pytest
 import requests
-from chat_model import scripted_server
+from chat_model import FATAL, scripted_server
 
 from live import wait_until
 from mortice.server import logs
@@ -79,8 +79,19 @@ def test_a_client_that_stops_reading_stalls_no_other():
             wait_until(lambda: server.engine.requests)
             server.engine.script = "Hello"
             reply = requests.post(f"{server.url}/v1/completions", json={"prompt": "a"}, timeout=60)
-            assert (reply.json()["choices"][0]["text"], server.service.places) == ("Hello", 1)
+            assert reply.json()["choices"][0]["text"] == "Hello"
+            wait_until(lambda: server.service.places == 1)
         wait_until(lambda: server.service.places == 0)
+
+
+def test_a_request_that_stops_the_engine_costs_restarts_only_once(caplog):
+    with scripted_server() as server:
+        url, fatal = f"{server.url}/v1/completions", {"prompt": [FATAL], "n": 8}
+        replies = [requests.post(url, json=fatal) for _ in range(20)]
+        assert {(reply.status_code, reply.headers["X-Should-Retry"]) for reply in replies} == {(500, "false")}
+        assert "stopped the engine each time" in replies[-1].text
+        assert caplog.text.count("The engine is lost") == 3
+        assert requests.post(url, json={"prompt": [5]}).status_code == 200
 
 
 @pytest.mark.parametrize("origins", ["", "https://App.example/"])

@@ -296,6 +296,11 @@ def test_a_client_that_leaves_gives_up_its_place(tmp_path, stream):
         )
 
 
+def listens(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_health_is_503_until_warm_and_no_engine_outlives_the_server(tmp_path, tiny_llama, ending):
     with socket.create_server(("127.0.0.1", 0)) as spare:
@@ -305,10 +310,20 @@ def test_health_is_503_until_warm_and_no_engine_outlives_the_server(tmp_path, ti
         engine.suspend()
         server.url = f"http://127.0.0.1:{port}"
         assert call(server, "/health")[0] == call(server, "/v1/completions", {"prompt": "a"})[0] == 503
+        assert call(server, "/live")[0] == 200
         engine.resume()
         if ending != signal.SIGINT:  # Ctrl-C comes in the middle of start-up
             assert call(server.wait(), "/health")[0] == 200
+        if ending == signal.SIGTERM:
+            engine.suspend()
+            chunks = server.client.completions.create(
+                model="tiny", prompt="a", stream=True, extra_body=ENDLESS
+            )
         server.process.send_signal(ending)
+        if ending == signal.SIGTERM:  # it stops listening, and finishes what it has
+            wait_until(lambda: not listens(port))
+            engine.resume()
+            assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * 15 + ["length"]
         server.process.wait(30)
         wait_until(lambda: not engine.is_running() or engine.status() == psutil.STATUS_ZOMBIE)
         assert "Traceback" not in server.log

@@ -146,7 +146,7 @@ def _read_model(settings: Settings) -> tuple[Launcher, Admission, Tokenizer | No
     template = None if settings.chat_template is None else read_text_file(settings.chat_template)
     checkpoint = Checkpoint(settings)
     config, defaults = checkpoint.config(), checkpoint.generation_defaults()
-    facts = ModelFacts.read(config, registry)
+    facts = ModelFacts.read(config, registry, settings.trust_remote_code)
     loaded = checkpoint.tokenizer()
     images = checkpoint.images(registry.families[facts.family], config, loaded)
     tokenizer = None if loaded is None else Tokenizer(loaded, template, images)

@@ -58,13 +58,14 @@ def chat_prompt(
 
 def _variables(options: ChatOptions, template: str) -> dict[str, Any]:
     variables: dict[str, Any] = {} if options.thinking is None else {"enable_thinking": options.thinking}
-    if options.effort is None:
-        return variables | dict(options.variables)
-    if "reasoning_effort" not in template:
+    has_levels = "reasoning_effort" in template
+    if options.effort and not has_levels:
         raise RequestError(
             "This model's chat template has no levels of reasoning effort.", "reasoning_effort"
         )
-    return {**variables, "reasoning_effort": options.effort, **options.variables}
+    if has_levels and (effort := "none" if options.thinking is False else options.effort):
+        variables["reasoning_effort"] = effort
+    return variables | dict(options.variables)
 
 
 def _syntax(
@@ -81,12 +82,14 @@ def _syntax(
         raise RequestError("This model does not reason before it answers here.", "thinking")
     if options.thinking is False and begun:
         raise RequestError("This model's chat template cannot turn its reasoning off.", "thinking")
+    # Llama's templates refuse a history that has two calls in one turn.
+    one_call = options.named_tool is not None or "only supports single tool-calls" in template
     syntax = Syntax(
         thinking=thinking,
         begins_thinking=begun,
         calls=tool_format(options.tool_format, template) if options.offered else None,
         tool_names=frozenset(tool.name for tool in options.callable),
-        parallel_calls=options.parallel_calls and options.named_tool is None,
+        parallel_calls=options.parallel_calls and not one_call,
         calls_follow_text=not constrained,
     )
     added = tokenizer.added
