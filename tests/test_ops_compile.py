@@ -65,19 +65,13 @@ def test_every_kernel_compiles_to_machine_code(capability):
     for rows in 1, 2, 70:
         ops.packed(rows, 4, 64, unusual=rows != 2)
     ops.rotate(128, torch.float8_e4m3fn if capability >= 89 else ops.dtype)
+    ops.merge(*(empty(3, 8, 128, dtype=ops.dtype), empty(3, 8)) * 2)
+    ops.forbid(empty(2, 151936), empty(2, dtype=torch.int32), empty(2, 4748, dtype=torch.int32))
     ops.sample(empty(2, 151936), empty(2, CONTROLS), False)
 
     compiled = [launch.compile() for launch in ops.launches.values()]
-    always = {
-        "one_row",
-        "activate",
-        "normalise",
-        "rope_and_cache",
-        "summarise",
-        "draw",
-        "packed_row",
-        "unpack",
-    }
+    products = {"one_row", "activate", "packed_row", "unpack"}
+    always = products | {"normalise", "rope_and_cache", "merge", "forbid", "summarise", "draw"}
     on_tensor_cores = {"few_rows", "packed_rows"} if capability >= 80 else set()
     assert {kernel.name for kernel in compiled} == always | on_tensor_cores
     for kernel in compiled:

@@ -19,6 +19,7 @@ TILE_ELEMENTS = 8192
 """Weights that a program holds at a time."""
 MIN_PROGRAMS = 128
 MAX_HELD_INPUTS = 32768
+ELEMENT_BLOCK = 1024
 SAMPLE_BLOCK = 4096
 PACKED_TILES = ((FEW_ROWS, 64, 3), (64, 128, 2))
 """Rows, columns and stages for packed weights on tensor cores. For more rows, cuBLAS repays unpacking."""
@@ -153,7 +154,7 @@ class GpuOps(TorchOps):
         y = F.linear(x, self.matrix(layer), layer.bias)
         if layer.activation is None:
             return y
-        out, block = y.new_empty(count, layer.outputs), 1024
+        out, block = y.new_empty(count, layer.outputs), ELEMENT_BLOCK
         grid = (count * cdiv(layer.outputs, block),)
         self._launch(linear.activate, grid, y, out, layer.outputs, layer.activation, layer.gated, block)
         return out
@@ -204,6 +205,15 @@ class GpuOps(TorchOps):
             *(all_heads - 2 * kv_heads, kv_heads, head_dim, page_size, block_heads, half),
             num_warps=2,
         )
+
+    def merge(self, out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> None:
+        arguments = out, lse, other, other_lse, lse.numel(), out.shape[-1], ELEMENT_BLOCK
+        self._launch(rows.merge, (cdiv(out.numel(), ELEMENT_BLOCK),), *arguments)
+
+    def forbid(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+        size = logits.shape[1]
+        grid = len(rows), cdiv(size, ELEMENT_BLOCK)
+        self._launch(sampling.forbid, grid, logits, rows, allowed, size, ELEMENT_BLOCK)
 
     def sample(self, logits: Tensor, controls: Tensor, all_greedy: bool) -> Tensor:
         count, size = logits.shape

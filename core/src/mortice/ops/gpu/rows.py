@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""Kernels that work along one row at a time: norms, rotary positions and the cache write."""
+"""Kernels that work along one row at a time: norms, merged attention, RoPE and the cache write."""
 
 import triton
 import triton.language as tl
@@ -33,6 +33,27 @@ def normalise(
     if bias is not None:
         row += tl.load(bias + column, inside)
     tl.store(out + start + column, row.to(out.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["lse", "other_lse"])
+def merge(
+    out: tl.tensor,
+    lse: tl.tensor,
+    other: tl.tensor,
+    other_lse: tl.tensor,
+    count: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """A program takes a block of the elements of `count` heads."""
+    place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    head = place // HEAD_DIM
+    inside = head < count
+    await_inputs(OVERLAP)
+    share = tl.sigmoid(tl.load(lse + head, inside, 0.0) - tl.load(other_lse + head, inside, 0.0))
+    ours, theirs = tl.load(out + place, inside).to(tl.float32), tl.load(other + place, inside).to(tl.float32)
+    tl.store(out + place, (ours * share + theirs * (1 - share)).to(out.dtype.element_ty), inside)
 
 
 @triton.jit

@@ -13,9 +13,26 @@ TEMPERATURE, TOP_K, TOP_P = (
 MIN_P, UNIFORM, NOT_FINITE = (
     tl.constexpr(i) for i in (reference.MIN_P, reference.UNIFORM, reference.NOT_FINITE)
 )
-CONTROLS = tl.constexpr(reference.CONTROLS)
+CONTROLS, FORBIDDEN = tl.constexpr(reference.CONTROLS), tl.constexpr(reference.FORBIDDEN)
 SUMMARY = tl.constexpr(4)
 """For each block of a row: its largest logit (NaN if any is not finite), where that is, and its weight."""
+
+
+@triton.jit(do_not_specialize_on_alignment=["rows", "allowed"])
+def forbid(
+    logits: tl.tensor,
+    rows: tl.tensor,
+    allowed: tl.tensor,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Only writes the logits, and only the forbidden ones."""
+    index, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    await_inputs(OVERLAP)
+    word = tl.load(allowed + index * ((SIZE + 31) // 32) + token // 32, token < SIZE, -1)
+    logits += tl.load(rows + index).to(tl.int64) * SIZE
+    tl.store(logits + token, FORBIDDEN, (word >> token % 32) & 1 == 0)
 
 
 @triton.jit
