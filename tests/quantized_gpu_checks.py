@@ -44,8 +44,6 @@ def check(dtype, device, forms, shapes, row_counts=(1, 3, 17, 70)):
     def draw(*shape):
         return torch.randn(shape, generator=generator).to(ops.dtype).float()
 
-    # The interpreter cuts numbers down to bfloat16 where a card rounds them, so its errors add up.
-    allowed = TOLERANCE[dtype] * (2 if (dtype, device) == ("bfloat16", "cpu") else 1)
     uses = cycle(["gated", "add", "logits", "active", "plain"])
     for form, (outputs, inputs) in zip(forms, cycle(shapes), strict=False):
         for count in row_counts:
@@ -68,7 +66,7 @@ def check(dtype, device, forms, shapes, row_counts=(1, 3, 17, 70)):
                 got, expected = ops.linear(x.to(device), layer, there), exact.linear(x, reference, norm)
             assert got.dtype == (torch.float32 if use in ("add", "logits") else ops.dtype)
             error = relative_error(got, expected)
-            assert error < allowed, (form, outputs, inputs, count, use, error)
+            assert error < TOLERANCE[dtype], (form, outputs, inputs, count, use, error)
 
 
 def check_replays(dtype):

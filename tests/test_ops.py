@@ -16,6 +16,7 @@ from mortice.ops.check import first_fault
 from mortice.ops.reference import TorchOps
 from mortice.plugin.trial import TOLERANCE, relative_error
 
+TESTS = Path(__file__).parent
 DTYPES = ["float32", "bfloat16", "float16"]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="not run: needs a GPU")
 
@@ -87,12 +88,12 @@ def test_the_check_catches_a_wrong_op(broken):
 
 def test_gpu_ops_in_the_interpreter():
     pytest.importorskip("triton")
-    run(ops_checks.__file__, "gpu", *DTYPES, TRITON_INTERPRET="1")
+    run(TESTS / "interpreted.py", ops_checks.__file__, "gpu", *DTYPES)
 
 
 def test_quantized_gpu_ops_in_the_interpreter():
     pytest.importorskip("triton")
-    run(Path(__file__).with_name("quantized_gpu_checks.py"), TRITON_INTERPRET="1")
+    run(TESTS / "interpreted.py", TESTS / "quantized_gpu_checks.py")
 
 
 @needs_gpu
