@@ -2,7 +2,6 @@
 
 import json
 import random
-from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -20,16 +19,12 @@ from mortice.planning.facts import ModelFacts
 from mortice.planning.quantization import ON_LOAD, Quantization, layer_bits, read_quantization, resolve
 from mortice.plugin import WeightNames
 from mortice.registry import Registry
+from tiny_quantized import CHECKPOINTS, NAMES, TOKENS, TOLERANCES
 
-CHECKPOINTS = Path(__file__).parent / "quantized_checkpoints"
-NAMES = sorted(folder.name for folder in CHECKPOINTS.iterdir() if folder.is_dir())
-TOKENS = [10, 3, 30, 24, 16, 7, 5, 25, 10, 8, 8, 13]
 DOWN, DOWN_SHAPE = "model.layers.0.mlp.down_proj", (64, 96)
 WHOLE = (slice(None), slice(None))
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
 AWQ = GPTQ | {"quant_method": "awq"}
-# These two tools round the activations: see the checkpoints' README.
-TOLERANCES = dict.fromkeys(NAMES, 1e-4) | {"autoawq": 1e-2, "bitsandbytes-int8": 0.1}
 
 
 def opened(folder):

@@ -1,12 +1,18 @@
-"""Turns a tiny checkpoint into a GPTQ or AWQ one, laid out as those formats' tools do it."""
+"""Tiny quantised checkpoints: those that the formats' tools wrote, and writers of the same bytes."""
 
 import json
 import re
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 from transformers.pytorch_utils import Conv1D
 
+CHECKPOINTS = Path(__file__).parent / "quantized_checkpoints"
+NAMES = sorted(folder.name for folder in CHECKPOINTS.iterdir() if folder.is_dir())
+TOKENS = [10, 3, 30, 24, 16, 7, 5, 25, 10, 8, 8, 13]
+TOLERANCES = dict.fromkeys(NAMES, 1e-4) | {"autoawq": 1e-2, "bitsandbytes-int8": 0.1}
+"""Those two tools round the activations."""
 _AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 
 

@@ -12,7 +12,7 @@ from mortice.errors import MorticeError
 from mortice.models.formats import awq, bitsandbytes, gptq
 from mortice.models.formats.stored import StoredMatrix, ceil_div
 from mortice.models.weights import RandomWeights, StoredWeights
-from mortice.ops.quantized import Quantized, stack
+from mortice.ops.quantized import Quantized
 from mortice.planning.quantization import GROUP_SIZES, ON_LOAD, Quantization
 
 _PACKED_READERS = {"gptq": gptq.read, "awq": awq.read}
@@ -75,9 +75,12 @@ def merge(parts: Sequence[Tensor | Quantized]) -> Tensor | Quantized:
         return parts[0]
     quantized = [part for part in parts if isinstance(part, Quantized)]
     if len(quantized) == len(parts) and (alike := _made_alike(quantized)):
-        return stack(alike)
+        fields = ([getattr(part, field) for part in alike] for field in ("codes", "scales", "zeros"))
+        codes, scales, zeros = map(torch.cat, fields)
+        return replace(alike[0], codes=codes, scales=scales, zeros=zeros)
     dense = [part.dense() if isinstance(part, Quantized) else part for part in parts]
-    return torch.cat([part.to(max((one.device for one in dense), key=str)) for part in dense])
+    device = next((part.device for part in dense if not part.is_cpu), "cpu")  # random weights may be on a GPU
+    return torch.cat([part.to(device) for part in dense])
 
 
 def _made_alike(parts: list[Quantized]) -> list[Quantized] | None:

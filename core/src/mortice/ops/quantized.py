@@ -1,12 +1,10 @@
 """Quantised matrices: the form that every checkpoint format is read into, and the one that kernels read."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from mortice.errors import MorticeError
 from mortice.planning.quantization import GROUP_SIZES
 
 PANEL = 32
@@ -44,18 +42,6 @@ class Quantized:
     def dense(self) -> Tensor:
         values = self.codes.float() if self.table is None else self.table[self.codes.int()]
         return (values - self.zeros[:, self.groups]) * self.scales[:, self.groups]
-
-
-def stack(parts: Sequence[Quantized]) -> Quantized:
-    """One matrix with the rows of all."""
-    if any(part.bits != parts[0].bits or not torch.equal(part.groups, parts[0].groups) for part in parts):
-        raise MorticeError(
-            "The checkpoint quantises matrices that share an input with different bits, groups or orders."
-        )
-    codes, scales, zeros = (
-        torch.cat([getattr(part, field) for part in parts]) for field in ("codes", "scales", "zeros")
-    )
-    return replace(parts[0], codes=codes, scales=scales, zeros=zeros)
 
 
 @dataclass(frozen=True, slots=True)
