@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 import tiny_quantized
 from mortice.errors import MorticeError
 from mortice.models.matrices import check_no_bias, merge, read_matrix
-from mortice.models.weights import StoredWeights
+from mortice.models.weights import RandomWeights, StoredWeights
 from mortice.ops.quantized import Quantized, pack, unpack
 from mortice.planning.facts import ModelFacts
 from mortice.planning.quantization import ON_LOAD, Quantization, layer_bits, read_quantization, resolve
@@ -245,7 +245,30 @@ def test_the_planner_counts_matrices_that_are_kept_wider():
     config = transformers.AutoConfig.from_pretrained(CHECKPOINTS / "bitsandbytes-fp4")
     facts = ModelFacts.read(config, Registry())
     qkv, others = 128, 64 + 3 * 96  # v_proj is skipped, and takes q and k with it
-    assert layer_bits(facts.description, facts.quantization, 16) == (qkv * 16 + others * 4.5) / (qkv + others)
+    assert layer_bits(facts.description, facts.quantization, 16, 1) == (qkv * 16 + others * 4.5) / (
+        qkv + others
+    )
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4, 8])
+def test_the_planner_counts_the_padding_of_act_order_across_ranks(ranks):
+    hidden, mlp, config = 8192, 28672, GPTQ | {"group_size": 128, "desc_act": True}
+    shape = {
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+    }
+    facts = ModelFacts.read(transformers.LlamaConfig(**shape, quantization_config=config), Registry())
+    weights, split = RandomWeights(torch.float32, "cpu"), 0
+    for inputs in (hidden, mlp):
+        part = read_matrix(
+            weights, facts.quantization, "m", (32, inputs), (slice(0, 32), slice(0, inputs // ranks))
+        )
+        split += pack(part, False, "cpu")[0].numel() * ranks
+    whole = hidden + 2048 + 2 * mlp
+    packed = (split + 4.25 * whole) / (hidden + mlp + whole)
+    assert layer_bits(facts.description, facts.quantization, 16, ranks) == pytest.approx(packed, rel=0.02)
 
 
 def test_the_flag_is_checked_against_the_checkpoint():

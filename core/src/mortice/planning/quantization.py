@@ -1,7 +1,9 @@
 """What a checkpoint's config, or `--quantization`, says of how the weights are quantised."""
 
+import math
 import re
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from mortice.errors import MorticeError
@@ -10,6 +12,18 @@ from mortice.plugin import ModelDescription
 GROUP_SIZES = (128, 64, 32, 16)
 """Those that kernels read. Other groups are split into these, and padded."""
 _HEAD = r".*lm_head$"
+
+
+@cache
+def _packed_bits(code_bits: int, group: int, shares: int) -> float:
+    """For each weight, when each input of a group has one chance in `shares` of being on this rank."""
+    if not 0 < group <= 512:  # padding is a small part of a longer group
+        group, shares = max(GROUP_SIZES), 1
+    chances = [math.comb(group, n) * (shares - 1) ** (group - n) / shares**group for n in range(group + 1)]
+    return min(
+        sum(chance * -(-n // size) for n, chance in enumerate(chances)) * (size * code_bits + 32)
+        for size in GROUP_SIZES
+    ) / (group / shares)
 
 
 @dataclass(frozen=True)
@@ -38,8 +52,7 @@ class Quantization:
     @property
     def bits(self) -> float:
         """In memory for each weight, with scales and zero points."""
-        length = self.group if self.group > 0 else max(GROUP_SIZES)
-        return min(-(-length // size) * (size * self.code_bits + 32) for size in GROUP_SIZES) / length
+        return _packed_bits(self.code_bits, self.group, 1)
 
     def of(self, name: str) -> "Quantization | None":
         """What the config says of one matrix."""
@@ -52,23 +65,29 @@ class Quantization:
 ON_LOAD = {"int8": Quantization("int8", 8, 64), "int4": Quantization("int4", 4, 64)}
 
 
-def layer_bits(model: ModelDescription, quantization: Quantization | None, dense_bits: int) -> float:
+def layer_bits(
+    model: ModelDescription, quantization: Quantization | None, dense_bits: int, ranks: int
+) -> float:
     """The mean over the layers' matrices. Those that share an input are merged, in the widest one's form."""
     if quantization is None:
         return dense_bits
     names, mlp_in = model.names, [name for name in (model.names.gate, model.names.up) if name]
+    # With act-order, a rank that has some of the inputs has a part of every group, and pads each.
+    shares = ranks if quantization.act_order else 1
     merged = [
-        (names.qkv, (model.num_heads + 2 * model.num_kv_heads) * model.head_dim),
-        ([names.attention_out], model.num_heads * model.head_dim),
-        (mlp_in, len(mlp_in) * model.mlp_size),
-        ([names.down], model.mlp_size),
+        (names.qkv, (model.num_heads + 2 * model.num_kv_heads) * model.head_dim, 1),
+        ([names.attention_out], model.num_heads * model.head_dim, shares),
+        (mlp_in, len(mlp_in) * model.mlp_size, 1),
+        ([names.down], model.mlp_size, shares),
     ]
     total = 0.0
     for layer in map(names.layer.format, range(model.num_layers)):
-        for parts, size in merged:
+        for parts, size, split in merged:
             forms = [quantization.of(f"{layer}.{part}") for part in parts]
-            total += size * max(form.bits if form else dense_bits for form in forms)
-    return total / (model.num_layers * sum(size for _, size in merged))
+            total += size * max(
+                _packed_bits(form.code_bits, form.group, split) if form else dense_bits for form in forms
+            )
+    return total / (model.num_layers * sum(size for _, size, _ in merged))
 
 
 def resolve(stored: Quantization | None, asked: str | None) -> tuple[Quantization | None, list[str]]:
