@@ -5,7 +5,7 @@ WHEELS ?= dist
 BIN := .venv/bin
 PACKAGES := core conformance $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 
-.PHONY: install serve test lint docs dist gpu-check
+.PHONY: install serve test test-slow lint docs dist gpu-check
 
 install: .venv/installed
 
@@ -28,6 +28,9 @@ lint: install
 # Two workers share the cores, so their idle threads must not spin.
 test: lint
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --quiet
+
+test-slow: install
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -m slow --quiet
 
 docs: install
 	$(BIN)/python tools/generate_docs.py

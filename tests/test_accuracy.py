@@ -5,7 +5,7 @@ from pydoc_data.topics import topics
 
 import pytest
 import torch
-import transformers
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tiny
 from mortice import LLM, SamplingParams
@@ -38,7 +38,7 @@ PROMPTS = [
 
 @cache
 def reference(dtype=torch.float32):
-    return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype).eval()
+    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype).eval()
 
 
 @cache
@@ -108,7 +108,7 @@ def test_bfloat16_is_as_close_to_float32_as_transformers(plugin):
 
 
 def test_tokens_and_text_are_transformers():
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     with LLM(MODEL, device="cpu") as llm:
         (reply,) = llm.chat(messages, SamplingParams(temperature=0))
@@ -121,3 +121,20 @@ def test_tokens_and_text_are_transformers():
     for prompt, completion in zip(PROMPTS, completions, strict=True):
         assert completion.prompt_token_ids == tokenizer.encode(prompt)
         assert completion.text == tokenizer.decode(completion.token_ids, skip_special_tokens=True)
+
+
+@pytest.mark.slow
+def test_three_ranks():
+    with serve("numba", tensor_parallel_size=3) as llm:
+        assert_greedy(llm.generate(PROMPTS, GREEDY))
+
+
+def test_gpt2_gives_transformers_text():
+    name = "openai-community/gpt2"
+    model, tokenizer = (auto.from_pretrained(name) for auto in (AutoModelForCausalLM, AutoTokenizer))
+    with LLM(name, device="cpu") as llm:
+        completions = llm.generate(PROMPTS[1:4], SamplingParams(max_tokens=24, temperature=0))
+    for prompt, completion in zip(PROMPTS[1:4], completions, strict=True):
+        inputs = tokenizer(prompt, return_tensors="pt")
+        expected = model.generate(**inputs, max_new_tokens=24, do_sample=False, pad_token_id=0)
+        assert prompt + completion.text == tokenizer.decode(expected[0], skip_special_tokens=True)

@@ -12,7 +12,7 @@ from mortice.ops.reference import NOT_FINITE, TorchOps
 from mortice.plugin import DType, ModelDescription
 from mortice.plugin.trial import TOLERANCE, relative_error
 
-ROW_COUNTS = (1, 5, 70)
+ROW_COUNTS = (1, 5, 40, 70)
 OUTPUTS = 200
 """Weights keep their true width but are cut to this many rows, so that the check is quick."""
 Comparison = tuple[str, Tensor, Tensor]

@@ -58,6 +58,11 @@ def activation_bytes(model: ModelDescription, dtype: DType, ranks: int, tokens: 
     return tokens * per_token + 4 * model.vocab_size * (3 * max(sequences, LOGIT_ROWS) + 2 * sequences)
 
 
+def unpacking_bytes(model: ModelDescription, dtype: DType, ranks: int) -> int:
+    """For a long prompt a GPU unpacks one quantised layer at a time, and its graphs keep room for another."""
+    return 2 * (2 * model.mlp_size // ranks) * model.hidden_size * DTYPE_BYTES[dtype]
+
+
 def budget(device: Device, fraction: float | None, committed: int, cache_is_given: bool) -> int:
     if fraction is not None:
         return int(device.memory * fraction)

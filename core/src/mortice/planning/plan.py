@@ -124,6 +124,7 @@ def _plan_in(
 
     weights = memory.weight_bytes(model, spec, ranks, quantization)
     workspace = memory.activation_bytes(model, dtype, ranks, tokens, settings.max_sequences)
+    workspace += memory.unpacking_bytes(model, dtype, ranks) if quantization and device.type == "cuda" else 0
     workspace += sum(
         declared.workspace_bytes * (3 if group.shares_prefixes else 1)
         for group in groups
