@@ -33,7 +33,7 @@ def packed_bits(matrix):
     return 32 * pack(matrix, False, "cpu")[0].numel() / matrix.codes.numel()
 
 
-@pytest.mark.parametrize(("method", "bits", "error"), [("int8", 8.5, 2.75e-5), ("int4", 4.5, 7.8e-3)])
+@pytest.mark.parametrize(("method", "bits", "error"), [("int8", 8.5, 2.75e-5), ("int4", 4.5, 6.8e-3)])
 def test_the_cost_and_the_error_on_normal_weights(load, method, bits, error):
     """Rounding to each group's range, with no search, fails this."""
     weight = torch.randn(256, 576) * 0.02

@@ -114,7 +114,7 @@ def _random(
         np.random.default_rng(inputs).shuffle(groups)  # matrices that share an input share its order
     columns = torch.from_numpy(groups[block[1]])
     zeros = torch.zeros(scales.shape, dtype=torch.uint8)
-    if quantization.method == "bitsandbytes" and bits == 4:
+    if quantization.method in ("bitsandbytes", "int4") and bits == 4:
         return Quantized(bits, codes, scales, zeros, columns, torch.linspace(-1, 1, 16))
     # Either middle code, so that the weights' mean is zero.
     zeros += torch.from_numpy(generator.integers(2, size=spread.shape, dtype=np.uint8)[block[0]])
