@@ -6,13 +6,13 @@ import random
 import re
 from functools import cache
 
-import chat_model
 import jsonschema
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
+import chat_model
 import tiny
 from mortice import Completion, RequestError, SamplingParams
 from mortice.server import jsontext

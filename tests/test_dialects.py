@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import anthropic
-import chat_model
 import huggingface_hub
 import jsonschema
 import openai
@@ -17,6 +16,7 @@ import text_generation
 from prometheus_client.parser import text_string_to_metric_families
 from text_generation.types import Grammar
 
+import chat_model
 import tiny
 from live import serving, wait_until
 

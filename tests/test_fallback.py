@@ -1,6 +1,5 @@
 """Other decoders run on transformers' layers and give its log-probabilities, or are refused by name."""
 
-
 import pytest
 import torch
 import transformers

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 
 import pytest
 import requests
-from chat_model import FATAL, scripted_server
 
+from chat_model import FATAL, scripted_server
 from live import wait_until
 from mortice.server import logs
 from mortice.server.api import call

@@ -5,11 +5,12 @@ import json
 import anthropic
 import openai
 import pytest
-from chat_model import scripted_server, tokenizer
 from huggingface_hub import InferenceClient
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
+
+from chat_model import scripted_server, tokenizer
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 FUNCTION = {"name": "weather", "description": "Tell it.", "parameters": SCHEMA}

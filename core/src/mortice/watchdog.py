@@ -10,6 +10,14 @@ COMPILE_SECONDS = 1800.0
 _BUSY_SHARE = 0.05
 
 
+def kill_descendants(pid: int) -> None:
+    """An engine's children are compilers, which would otherwise go on without it."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for child in psutil.Process(pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+
+
 class Watchdog:
     """A process hangs once it has gone `timeout` seconds without a sign of progress.
 

@@ -4,6 +4,7 @@ Only the front starts it.
 """
 
 import contextlib
+import errno
 import gc
 import os
 import signal
@@ -16,6 +17,7 @@ from dataclasses import replace
 from mortice.engine.channel import Channel
 from mortice.engine.messages import Failed, Hello, Load, Proved, Stage, Start
 from mortice.errors import MorticeError, one_line
+from mortice.watchdog import kill_descendants
 
 CULPRIT_SECONDS = 2
 """How long a rank that has lost another keeps quiet, so that the front hears from that one first."""
@@ -24,6 +26,7 @@ CULPRIT_SECONDS = 2
 def _exit_with_front() -> None:
     """The front holds the other end of standard input, so it closes however the front ends."""
     os.read(0, 1)
+    kill_descendants(os.getpid())
     os._exit(0)
 
 
@@ -69,8 +72,9 @@ def _run(channel: Channel, device_name: str, rank: int, count: int, shared: list
 
 
 def _last_words(error: BaseException) -> Failed:
-    if type(error).__name__ in ("OutOfMemoryError", "MemoryError"):
-        remedy = "lower --memory-fraction, --max-batch-tokens or --max-sequences"
+    # torch on a CPU, and mmap, have no error class for it.
+    if "MemoryError" in type(error).__name__ or os.strerror(errno.ENOMEM) in str(error):
+        remedy = "quantise the weights, or lower --memory-fraction, --max-batch-tokens or --max-sequences"
         return Failed(f"The device ran out of memory: {remedy}.", final=True)
     if type(error).__name__ == "RankLost":
         time.sleep(CULPRIT_SECONDS)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mortice.errors import MorticeError
 from mortice.planning.groups import CacheGroup, pages_held
-from mortice.planning.quantization import Quantization
+from mortice.planning.quantization import Quantization, layer_bits
 from mortice.plugin import DTYPE_BYTES, AttentionSpec, Device, DType, ModelDescription
 
 GPU_FRACTION = 0.9
@@ -47,7 +47,8 @@ def weight_bytes(
     layers = model.num_layers * model.hidden_size * (attention + mlp)
     tables = (1 if model.tied_head else 2) * model.vocab_size * model.hidden_size / ranks
     return int(
-        layers * (quantization.bits / 8 if quantization else size) + (tables + model.image_parameters) * size
+        layers * layer_bits(model, quantization, 8 * size, ranks) / 8
+        + (tables + model.image_parameters) * size
     )
 
 

@@ -10,12 +10,11 @@ import sys
 import tempfile
 
 import msgspec
-import psutil
 
 from mortice.engine.messages import HEADER, Failed, Hello, Stage, ToEngine, ToFront, frame
 from mortice.plugin import Device
 from mortice.settings import Settings
-from mortice.watchdog import Watchdog
+from mortice.watchdog import Watchdog, kill_descendants
 
 log = logging.getLogger("mortice")
 WATCH_SECONDS = 0.5
@@ -82,10 +81,7 @@ class _Rank:
 
     def kill(self) -> None:
         if self.process.poll() is None:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                for child in psutil.Process(self.process.pid).children(recursive=True):
-                    with contextlib.suppress(psutil.NoSuchProcess):
-                        child.kill()
+            kill_descendants(self.process.pid)
             self.process.kill()
 
 
