@@ -130,7 +130,9 @@ def serve(bandwidth: float, quantization: str | None, model: Path) -> Result:
     def rate(load: Workload) -> float:
         return float(run(llm, load)["output_tokens_per_second"])
 
-    open_model = partial(LLM, str(model), device=DEVICE, load_format="dummy", quantization=quantization)
+    # Random weights repeat themselves, so speculation would time their text and not the kernels.
+    settings: Result = {"device": DEVICE, "quantization": quantization, "speculation": False}
+    open_model = partial(LLM, str(model), load_format="dummy", **settings)
     if quantization is None:
         open_model().close()  # fills the compiler's cache
     start = time.perf_counter()
