@@ -1,5 +1,6 @@
 """Other decoders run on transformers' layers and give its log-probabilities, or are refused by name."""
 
+import psutil
 import pytest
 import torch
 import transformers
@@ -7,6 +8,8 @@ from safetensors.torch import load_file, save_file
 from transformers.models.olmo2 import modeling_olmo2
 
 import tiny
+from inprocess import complete, engine_for, scored
+from mortice import LLM, SamplingParams
 from mortice.errors import MorticeError
 from mortice.models import fallback
 from mortice.models.weights import StoredWeights
@@ -49,6 +52,47 @@ def build(folder, dtype=torch.float32):
     description, files = read(folder).description, [str(folder / "model.safetensors")]
     weights = StoredWeights(files, description.names, lambda size: None)
     return fallback.FAMILY.build(description, weights, dtype, "cpu")
+
+
+PROMPTS = [tiny.prompt(length, seed=length) for length in (1, 17, 100)]
+
+
+@pytest.mark.parametrize(
+    ("name", "plugin"), [*((name, "numba") for name in CONFIGS), ("gpt_oss", "sdpa"), ("vaultgemma", "sdpa")]
+)
+def test_logprobs_are_transformers(tmp_path, make, name, plugin):
+    model = make(name, shard_size="200KB")
+    engine = engine_for(tmp_path, attention_plugin=plugin)
+    assert engine.plan.facts.family == "transformers" and not engine.plan.graphs
+    assert ("declines it: the activation 'relu2'" if name == "llama" else repr(name)) in engine.plan.notes[0]
+    assert engine.plan.facts.description.parameters == model.num_parameters()
+    assert max(tiny.logprob_errors(model, one).max() for one in complete(engine, scored(PROMPTS))) < 1e-3
+
+
+def test_bfloat16_from_a_bin_file_in_a_real_engine(tmp_path, make):
+    model = make("granite", dtype=torch.bfloat16)
+    torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / "pytorch_model.bin")
+    (tmp_path / "model.safetensors").unlink()
+    params = SamplingParams(max_tokens=8, temperature=1, seed=1, logprobs=0, prompt_logprobs=0)
+    with LLM(tmp_path, device="cpu", attention_plugin="sdpa", tuned_ops=False, kv_cache_tokens=1024) as llm:
+        assert llm.plan.dtype == "bfloat16"
+        assert 1e-5 < tiny.logprob_errors(model, llm.generate(PROMPTS[2], params)[0]).max() < 0.08
+
+
+def test_random_weights_need_only_the_config(tmp_path):
+    transformers.AutoConfig.for_model(
+        "gpt_oss", vocab_size=523, **SHAPE | CONFIGS["gpt_oss"]
+    ).save_pretrained(tmp_path)
+    first, second = (
+        complete(engine_for(tmp_path, load_format="dummy"), scored(PROMPTS[:1], 4)) for _ in "12"
+    )
+    assert len(first[0].token_ids) == 4 and first == second
+
+
+def test_no_weight_stays_mapped_to_its_file(tmp_path, make):
+    make("mixtral")
+    model = build(tmp_path)
+    assert not [one for one in psutil.Process().memory_maps() if one.path.startswith(str(tmp_path))], model
 
 
 def test_the_config_alone_describes_a_large_model():

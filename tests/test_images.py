@@ -3,7 +3,6 @@
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,39 +11,11 @@ import torch
 from PIL import Image
 
 import tiny_vision
+from inprocess import engine_for
 from mortice.errors import MorticeError, RequestError
-from mortice.models.decoder import Decoder
 from mortice.models.weights import RandomWeights, StoredWeights
-from mortice.ops.reference import TorchOps
-from mortice.planning.facts import ModelFacts
-from mortice.registry import Registry
 from mortice.server import image_sources
-from mortice.server.checkpoint import Checkpoint
-from mortice.server.images import split_content
-from mortice.settings import Settings
-from tiny_vision import data_url, file_of, picture
-
-
-def read(folder, **settings):
-    checkpoint, registry = Checkpoint(Settings(model=str(folder), **settings)), Registry()
-    config, tokenizer = checkpoint.config(), checkpoint.tokenizer()
-    facts = ModelFacts.read(config, registry)
-    family = registry.families[facts.family]
-    images = checkpoint.images(family, config, tokenizer)
-
-    def expand(content, context=4096):
-        parts, sources = split_content(content)
-        messages = [{"role": "user", "content": parts}]
-        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-        return images.expand(ids, sources, context)
-
-    return SimpleNamespace(
-        checkpoint=checkpoint,
-        description=facts.description,
-        family=family,
-        expand=expand,
-        take=lambda url: expand([{"type": "image_url", "image_url": {"url": url}}])[1][0],
-    )
+from tiny_vision import data_url, file_of, front, picture
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +26,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def take(folder):
-    return read(folder).take
+    return front(folder).take
 
 
 @pytest.mark.parametrize(
@@ -74,11 +45,10 @@ def test_tokens_and_embeddings_are_transformers(tmp_path, family, layout):
         both = json.loads((tmp_path / "processor_config.json").read_text())
         (tmp_path / "preprocessor_config.json").write_text(json.dumps(both["image_processor"]))
         (tmp_path / "processor_config.json").unlink()
-    ours = read(tmp_path)
+    ours = front(tmp_path)
     weights = StoredWeights(ours.checkpoint.weight_files(), ours.description.names, print)
     encode = ours.family.build_image_encoder(ours.description, weights, torch.float32, "cpu")
-    Decoder(ours.description, weights, TorchOps(torch.float32, "cpu"))
-    weights.check_all_read()
+    assert engine_for(tmp_path).plan.facts.family == family  # which reads every weight, by its name
     text = model.model.language_model if family == "llava_next" else model.model.text_model
     assert ours.description.image_parameters == model.model.num_parameters() - text.num_parameters()
 
@@ -107,7 +77,7 @@ def test_the_digest_is_of_what_the_model_sees(folder, take):
     digest = take(data_url(image)).digest
     assert take(data_url(picture(seed=1))).digest != digest
     assert take(data_url(file_of(image, "WEBP", lossless=True))).digest == digest
-    assert read(folder).expand([{"type": "image", "image": image}])[1][0].digest == digest
+    assert front(folder).expand([{"type": "image", "image": image}])[1][0].digest == digest
     url = data_url(image)
     assert take("DATA:image/PNG;BASE64," + url[22:98] + "\r\n" + url[98:]).digest == digest
 
@@ -142,7 +112,7 @@ def test_a_bad_image_is_refused(take, make_url, said):
 
 
 def test_bad_content_is_refused(folder):
-    expand, part = read(folder).expand, {"type": "image_url", "image_url": data_url(picture())}
+    expand, part = front(folder).expand, {"type": "image_url", "image_url": data_url(picture())}
     for content, context, said in [
         ([part] * 17, 4096, "may have 16 images, not 17"),
         ([part] * 3, 60, "more tokens than the context of 60"),
@@ -186,10 +156,10 @@ def test_only_listed_hosts_are_asked(folder, take, hosts, monkeypatch):
     with pytest.raises(RequestError, match="--image-hosts does not list"):
         take(f"http://{listed.host}/a.png")
     with pytest.raises(RequestError, match="--image-hosts does not list"):
-        read(folder, image_hosts="127.0.0.1").take(f"http://{listed.host}/a.png")
+        front(folder, image_hosts="127.0.0.1").take(f"http://{listed.host}/a.png")
     assert not listed.asked
 
-    fetch = read(folder, image_hosts=listed.host).take
+    fetch = front(folder, image_hosts=listed.host).take
     monkeypatch.setenv("http_proxy", f"http://{other.host}")
     monkeypatch.setenv("no_proxy", "")
     monkeypatch.setattr(image_sources, "MAX_BYTES", 5000)

@@ -137,6 +137,11 @@ class OwnConfig(transformers.LlamaConfig):
 class OwnModel(transformers.LlamaForCausalLM):
     config_class = OwnConfig
 
+    def forward(self, *arguments, **options):
+        output = super().forward(*arguments, **options)
+        output.logits = 2 * output.logits
+        return output
+
 class OwnTokenizer(transformers.PreTrainedTokenizerFast):
     pass
 """
@@ -150,7 +155,7 @@ def ran(tmp_path, tensors, monkeypatch):
     return (tmp_path / "ran").exists
 
 
-def test_a_checkpoints_code_needs_the_flag(tmp_path, ran):
+def test_a_checkpoints_code_needs_the_flag(tmp_path, ran, tiny_llama):
     classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
     edit_json(tmp_path / "config.json", auto_map=classes, trust_remote_code=True)
     facts = ModelFacts.read(checkpoint(tmp_path).config(), Registry())
@@ -171,6 +176,13 @@ def test_a_checkpoints_code_needs_the_flag(tmp_path, ran):
     facts = ModelFacts.read(trusted.config(), Registry(), trust_remote_code=True)
     assert facts.family == "transformers" and "brings its own code" in facts.notes[0]
     assert ran()
+
+    # The code's own head doubles the logits.
+    family, told = Registry().families[facts.family], facts.description
+    weights = StoredWeights([str(tiny_llama[0] / "model.safetensors")], told.names, lambda size: None)
+    hidden = torch.ones(1, told.hidden_size)
+    logits = family.build(told, weights, torch.float32, "cpu").logits(hidden)
+    torch.testing.assert_close(logits, 2 * tiny_llama[1].lm_head(hidden))
 
 
 def test_code_that_transformers_has_taken_in_is_not_run(tmp_path, ran):

@@ -5,6 +5,7 @@ import copy
 import io
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -13,6 +14,11 @@ from PIL import Image
 from tokenizers.processors import TemplateProcessing
 
 import tiny
+from mortice.planning.facts import ModelFacts
+from mortice.registry import Registry
+from mortice.server.checkpoint import Checkpoint
+from mortice.server.images import split_content
+from mortice.settings import Settings
 
 FAMILIES = ("llava_next", "idefics3", "smolvlm")
 TEMPLATE = (
@@ -68,11 +74,7 @@ def make(folder, family="idefics3", **saving):
     )
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
-    for parameter in model.parameters():
-        noise = torch.randn_like(parameter)
-        parameter.data = (
-            parameter + noise * 0.2 if parameter.dim() == 1 else noise * parameter[0].numel() ** -0.5
-        )
+    tiny.randomise(model)
     model.save_pretrained(folder, **saving)
     processor.save_pretrained(folder)
     # As the publishers have it: the template is in a file that only the processor reads.
@@ -126,3 +128,26 @@ def logprobs_after(model, made, output=()):
     ids = torch.tensor([[*made["input_ids"][0].tolist(), *output]])
     pictures = {name: made[name] for name in ("pixel_values", "image_sizes") if name in made}
     return model(ids, **pictures).logits[0].float().log_softmax(-1)
+
+
+def front(folder, **settings):
+    """What the front process makes of a checkpoint, with no engine."""
+    checkpoint, registry = Checkpoint(Settings(model=str(folder), **settings)), Registry()
+    config, tokenizer = checkpoint.config(), checkpoint.tokenizer()
+    facts = ModelFacts.read(config, registry)
+    family = registry.families[facts.family]
+    images = checkpoint.images(family, config, tokenizer)
+
+    def expand(content, context=4096):
+        parts, sources = split_content(content)
+        messages = [{"role": "user", "content": parts}]
+        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+        return images.expand(ids, sources, context)
+
+    return SimpleNamespace(
+        checkpoint=checkpoint,
+        description=facts.description,
+        family=family,
+        expand=expand,
+        take=lambda url: expand([{"type": "image_url", "image_url": {"url": url}}])[1][0],
+    )
