@@ -238,9 +238,10 @@ def hub(tmp_path, tensors, tmp_path_factory, monkeypatch):
 
 def test_the_hub_gives_only_what_is_needed_and_the_cache_serves_offline(tmp_path, tensors, hub, monkeypatch):
     save_shards(tmp_path, tensors)
-    for wanted in "quantize_config.json", "chat_template.json":
+    (tmp_path / "additional_chat_templates").mkdir()
+    for wanted in "quantize_config.json", "chat_template.json", "additional_chat_templates/tool_use.jinja":
         (tmp_path / wanted).write_text("{}")
-    needed = {file.name for file in tmp_path.iterdir()}
+    needed = {str(file.relative_to(tmp_path)) for file in tmp_path.rglob("*.*")}
     (tmp_path / "onnx").mkdir()
     for other in "onnx/config.json", "onnx/model.onnx", "tf_model.h5", "64.tflite", "own.py":
         (tmp_path / other).write_text("{}")

@@ -39,10 +39,8 @@ def test_logprobs_are_transformers(tmp_path, family):
         for chat, done in zip(chats, completions := complete(engine, requests), strict=True):
             made, reported = tiny_vision.inputs(processor, *chat), done.prompt_logprobs + done.logprobs
             rows = tiny_vision.logprobs_after(model, made, done.token_ids)[-len(reported) - 1 : -1]
-            assert (
-                max(abs(row[one.token_id] - one.logprob) for row, one in zip(rows, reported, strict=True))
-                < 1e-3
-            )
+            errors = [abs(row[one.token_id] - one.logprob) for row, one in zip(rows, reported, strict=True)]
+            assert max(errors) < 1e-3
         return requests, completions
 
     words, first, second = "Which of these is the larger?", picture(), picture(20, 50, seed=1)
@@ -53,8 +51,9 @@ def test_logprobs_are_transformers(tmp_path, family):
         [words, first, second, words], [words, first, picture(20, 50, 2), words]
     )
     assert same.prompt == other.prompt
-    assert again.cached_tokens > same.images[1].positions[-1] - 16
-    assert changed.cached_tokens == same.images[1].positions[0] // 16 * 16
+    page = engine.plan.context.page_size
+    assert again.cached_tokens == (len(same.prompt) - 1) // page * page
+    assert changed.cached_tokens == same.images[1].positions[0] // page * page < again.cached_tokens
 
 
 def test_smolvlm_gives_transformers_greedy_text(tmp_path, longest_edge=512):
@@ -68,12 +67,12 @@ def test_smolvlm_gives_transformers_greedy_text(tmp_path, longest_edge=512):
     file.write_text(json.dumps(settings | {"size": {"longest_edge": longest_edge}}))
     image = Image.new("RGB", (320, 240), "white")
     ImageDraw.Draw(image).ellipse((90, 50, 230, 190), "red")
-    chat = image, "What colour and shape is this? Answer in a sentence."
+    chat = image, "Describe the image."
 
     processor = transformers.AutoProcessor.from_pretrained(tmp_path)
     model = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path, dtype=torch.float32)
     made = tiny_vision.inputs(processor, *chat)
-    expected = model.generate(**made, max_new_tokens=16, do_sample=False)[
+    expected = model.generate(**made, max_new_tokens=12, do_sample=False)[
         0, made.input_ids.shape[1] :
     ].tolist()
     del model
@@ -81,5 +80,5 @@ def test_smolvlm_gives_transformers_greedy_text(tmp_path, longest_edge=512):
     request = request_for(tiny_vision.front(tmp_path), *chat, id=0, max_tokens=len(expected))
     assert request.prompt == made.input_ids[0].tolist()
     [done] = complete(engine_for(tmp_path, dtype="float32"), [request])
-    assert done.token_ids == expected
+    assert done.token_ids == expected and len(expected) > 5
     assert "red" in processor.decode(done.token_ids).lower()

@@ -68,13 +68,14 @@ class Checkpoint:
                 super().__init__(*arguments, **options | {"delay": 5 if quiet else 1})  # type: ignore[no-untyped-call]
 
         name = self.name
+        # A star also matches folders, which hold other copies of the model. Only templates belong there.
+        nested = [f"*/{pattern}" for pattern in patterns if pattern.startswith("*") and pattern != "*.jinja"]
         try:
-            # A pattern's star also matches folders, which hold copies of the model in other formats.
-            options: dict[str, Any] = {
-                "allow_patterns": patterns,
-                "ignore_patterns": "*/*" if quiet else None,
-            }
-            return Path(snapshot_download(name, revision=revision, tqdm_class=Bar, **options))
+            return Path(
+                snapshot_download(
+                    name, revision=revision, allow_patterns=patterns, ignore_patterns=nested, tqdm_class=Bar
+                )
+            )
         except errors.GatedRepoError:
             raise MorticeError(
                 f"{name} is gated: accept its terms on the Hugging Face Hub and set HF_TOKEN."
@@ -120,7 +121,9 @@ class Checkpoint:
         """`None` for a checkpoint with no tokenizer, which can still serve token ids."""
         from transformers import AutoTokenizer
 
-        if not any((self.folder / name).exists() for name in TOKENIZER_FILES):
+        settings = self.folder / "tokenizer_config.json"
+        own_code = settings.exists() and '"auto_map"' in read_text_file(settings)  # with files of any name
+        if not own_code and not any((self.folder / name).exists() for name in TOKENIZER_FILES):
             return None
         trusted = self._settings.trust_remote_code
         with _reading(f"the tokenizer of {self.name}"):
