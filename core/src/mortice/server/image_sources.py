@@ -97,9 +97,9 @@ class Fetcher:
         if url.scheme not in ("http", "https"):
             raise refusal("An image's URL must begin with data:, http: or https:.")
         if not any((url.raw_host, port) in self._allowed for port in ports):
-            how = "redirects to" if base.host else "names"
+            how, host = "redirects to" if base.host else "names", f"{url.raw_host}:{url.port}"
             raise refusal(
-                f"An image's URL {how} {url.host_port_subcomponent!r:.100}, which --image-hosts does not "
+                f"An image's URL {how} {host!r:.100}, which --image-hosts does not "
                 "list: send the image as a data: URL."
             )
         return url
