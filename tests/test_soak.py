@@ -33,7 +33,7 @@ def cases(draw):
     stems, words = [tiny.prompt(150, seed) for seed in range(3)], tiny.tokenizer().decode(tiny.prompt(99))
     for seed in range(25):
         tokens = draw.choice(stems)[: draw.randint(1, 150)] + tiny.prompt(draw.randint(1, 9), 10 + seed)
-        text, length = words[: draw.randint(1, 120)], draw.randint(1, 40)
+        text, length = words[: draw.randint(1, 120)], draw.choice([1, 5, 20, 40, 130])
         greedy, messages = {"temperature": 0, "max_tokens": length}, [{"role": "user", "content": text}]
         sampled = {"temperature": 0.8, "seed": seed, "n": 2, "top_p": 0.9, "presence_penalty": seed % 2}
         yield "/v1/completions", greedy | {"prompt": tokens}
@@ -42,7 +42,7 @@ def cases(draw):
         yield "/v1/chat/completions", greedy | {"messages": messages, "stream": bool(seed % 2)}
         yield "/v1/messages", greedy | {"model": "tiny", "messages": messages}
         grammar = {"type": "regex", "value": f"[a-z]{{{length}}}"}
-        yield "/generate", {"inputs": text, "parameters": {"max_new_tokens": 50, "grammar": grammar}}
+        yield "/generate", {"inputs": text, "parameters": {"max_new_tokens": 140, "grammar": grammar}}
 
 
 def texts(events):
@@ -123,7 +123,7 @@ async def soak(server, requests, kills):
 @pytest.mark.parametrize(("requests", "kills"), [(600, 2), pytest.param(20_000, 20, marks=pytest.mark.slow)])
 def test_soak(tmp_path, requests, kills):
     tiny.make(tmp_path, "gemma3")
-    with serving(tmp_path, tmp_path, "--kv-cache-tokens", 768, "--max-batch-tokens", 96) as server:
+    with serving(tmp_path, tmp_path, "--kv-cache-tokens", 512, "--max-batch-tokens", 96) as server:
         started = time.monotonic()
         outcomes, last, (early, late, end) = asyncio.run(soak(server, requests, kills))
         assert "Traceback" not in server.log
