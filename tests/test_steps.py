@@ -9,7 +9,12 @@ from llguidance import LLMatcher
 import tiny
 from inprocess import complete, engine_for, scored
 from mortice.engine.messages import Request, Vocabulary
+from mortice.engine.sharing import PrefixFinder
 from mortice.engine.speculation import Guesser
+
+GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="not run: needs a GPU")
+ON_A_GPU = pytest.param("cuda", True, id="_on_a_gpu", marks=GPU)
+WAYS = pytest.mark.parametrize(("device", "overlap"), [("cpu", False), ("cpu", True), ON_A_GPU])
 
 
 def watch(engine):
@@ -26,22 +31,34 @@ def output_errors(model, completion):
     return (torch.tensor([entry.logprob for entry in completion.logprobs]) - chosen).abs()
 
 
-@pytest.mark.parametrize(("family", "plugin"), [("llama", "numba"), ("gemma2", "numba"), ("qwen2", "sdpa")])
+@pytest.mark.parametrize(
+    ("family", "plugin"),
+    [
+        ("llama", "numba"),
+        ("gemma2", "numba"),
+        ("qwen2", "sdpa"),
+        pytest.param("gemma2", "triton", id="_on_a_gpu", marks=GPU),
+    ],
+)
 def test_shared_prefixes_are_read_once(tmp_path, family, plugin):
     model = tiny.make(tmp_path, family)
-    engine = engine_for(tmp_path, attention_plugin=plugin, kv_cache_tokens=4096)
+    device = "cuda" if plugin == "triton" else "cpu"
+    engine = engine_for(tmp_path, device=device, attention_plugin=plugin, kv_cache_tokens=4096)
+    page = engine.plan.context.page_size
+    if device == "cuda":  # a model this small would never save enough
+        engine.prefixes = PrefixFinder(page, 1024)
     stems = [tiny.prompt(300, seed=1), tiny.prompt(20, seed=1) + tiny.prompt(230, seed=2), []]
     prompts = [stems[i % 3] + tiny.prompt(1 + 7 * i, seed=10 + i) for i in range(13)]
     steps, completions = watch(engine), complete(engine, scored(prompts, 30, prompt_logprobs=None))
-    assert ((5, 9), (4, 7)) in {tuple(runs) for _, runs in steps}
+    assert ((5, 300 // page), (4, 250 // page)) in {tuple(runs) for _, runs in steps}
     assert max(output_errors(model, completion).max() for completion in completions) < 1e-4
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
-@pytest.mark.parametrize("overlap", [False, True])
-def test_guesses_change_nothing(tmp_path, family, overlap):
+@WAYS
+def test_guesses_change_nothing(tmp_path, family, device, overlap):
     model = tiny.make(tmp_path, family)
-    engine = engine_for(tmp_path)
+    engine = engine_for(tmp_path, device=device)
     # With few tokens to choose from, a sampled text repeats itself now and then.
     requests = (
         scored([tiny.prompt(40)], 200, top_k=2, temperature=0.05)
@@ -70,9 +87,13 @@ def test_a_guesser_follows_the_longest_match_and_learns():
     assert guesses[0][1] < chance / 4
 
 
-@pytest.mark.parametrize("overlap", [False, True])
-def test_a_grammar_holds_beside_free_requests_and_after_a_restart(tiny_llama, overlap):
-    engine, tokenizer, pattern = engine_for(tiny_llama[0]), tiny.tokenizer(), r"(yes|no): [a-z]{20}!"
+@WAYS
+def test_a_grammar_holds_beside_free_requests_and_after_a_restart(tiny_llama, device, overlap):
+    engine, tokenizer, pattern = (
+        engine_for(tiny_llama[0], device=device),
+        tiny.tokenizer(),
+        r"(yes|no): [a-z]{20}!",
+    )
     engine.overlap = overlap
     vocabulary = Vocabulary(tokenizer.backend_tokenizer.to_str(), tiny.VOCABULARY, [2])
     fields = {"grammar": LLMatcher.grammar_from_regex(pattern), "stop_token_ids": frozenset([2])}

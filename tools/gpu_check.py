@@ -93,7 +93,7 @@ def parity() -> Result:
     parallel = ["--numprocesses", JOBS] if util.find_spec("xdist") else []
     # The other files import clients that an offline machine need not have.
     tests = [*ROOT.glob("tests/test_*.py"), *ROOT.glob("plugins/*/tests/test_*.py")]
-    files = [file for file in sorted(tests) if "_on_a_gpu(" in file.read_text()]
+    files = [file for file in sorted(tests) if "_on_a_gpu" in file.read_text()]
     with tempfile.NamedTemporaryFile(suffix=".xml") as report:
         done = python(
             "-m", "pytest", "-q", "--tb=short", *parallel, "-k", "on_a_gpu", *files, "--junitxml", report.name

@@ -16,7 +16,7 @@ import psutil
 from mortice.errors import MorticeError, one_line
 from mortice.plugin import AttentionBackend, Device
 from mortice.registry import Registry
-from mortice.watchdog import Watchdog
+from mortice.watchdog import Watchdog, kill_descendants
 from mortice_conformance.case import Case
 from mortice_conformance.results import Result, Status, Subject
 
@@ -99,10 +99,8 @@ class Worker:
         self.connection.close()
         process.join(EXIT_SECONDS)  # An idle worker now ends by itself, and frees its libraries' locks.
         if process.is_alive():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                for compiler in psutil.Process(process.pid).children(recursive=True):
-                    with contextlib.suppress(psutil.NoSuchProcess):
-                        compiler.kill()
+            assert process.pid is not None
+            kill_descendants(process.pid)
             process.kill()
         process.join()
 
