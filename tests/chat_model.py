@@ -16,7 +16,7 @@ import tiny
 from live import wait_until
 from mortice.engine.messages import Progress, Results, Stage
 from mortice.server.admission import Admission
-from mortice.server.app import create_app
+from mortice.server.app import create_app, drop_stalled_readers
 from mortice.server.frontend import Frontend
 from mortice.server.process import EngineLost
 from mortice.server.service import Service
@@ -112,6 +112,7 @@ def scripted_server(**settings):
         await supervisor.close()
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        drop_stalled_readers(listener)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         (thread := threading.Thread(target=lambda: asyncio.run(serve(listener)))).start()
         try:

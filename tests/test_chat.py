@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
+from tokenizers.processors import TemplateProcessing
 
 import chat_model
 import tiny
@@ -233,9 +234,13 @@ def test_no_field_of_a_chat_can_spell_a_control_token():
             controls("harmless", key)
 
 
-def test_chat_adds_one_bos():
-    from tokenizers.processors import TemplateProcessing
+def test_json_that_the_template_spells_out_is_not_tokenised_past_the_limit():
+    call = {"function": {"name": "f", "arguments": {"a": [1] * 50_000}}}
+    with pytest.raises(RequestError, match="more tokens than the limit of 99"):
+        chat_prompt(vocabularies(True)[0], [{"role": "assistant", "tool_calls": [call]}], None, 99)
 
+
+def test_chat_adds_one_bos():
     loaded = copy.deepcopy(tiny.tokenizer())
     loaded.backend_tokenizer.post_processor = TemplateProcessing(
         "<|pad|> $A", special_tokens=[("<|pad|>", 0)]

@@ -11,7 +11,7 @@ import requests
 
 from chat_model import FATAL, scripted_server
 from live import wait_until
-from mortice.server import logs
+from mortice.server import app, logs
 from mortice.server.api import call
 
 BODIES = {
@@ -67,6 +67,7 @@ def test_bodies_that_are_too_large_too_slow_or_too_many(monkeypatch):
         assert requests.post(
             url, data=(b" " * 2**20 for _ in range(33)), headers={"Content-Type": "application/json"}
         ).status_code in (413, 429)
+        assert "may echo" in requests.post(url, json={"prompt": [5] * 10_000, "n": 1000, "echo": True}).text
         monkeypatch.setattr(call, "UPLOAD_SECONDS", 0.05)
         with send(server, {}, length=99) as client:
             assert b" 408 " in client.recv(99)
@@ -92,6 +93,16 @@ def test_a_request_that_stops_the_engine_costs_restarts_only_once(caplog):
         assert "stopped the engine each time" in replies[-1].text
         assert caplog.text.count("The engine is lost") == 3
         assert requests.post(url, json={"prompt": [5]}).status_code == 200
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="only Linux can")
+def test_a_client_that_stops_reading_is_dropped(monkeypatch):
+    monkeypatch.setattr(app, "UNREAD_SECONDS", 1)
+    with scripted_server() as server:
+        server.engine.script = "é" * 25_000
+        with send(server, {"prompt": "a", "max_tokens": 50_000, "stream": True}):
+            wait_until(lambda: server.engine.requests)
+            wait_until(lambda: server.service.places == 0, 30)
 
 
 @pytest.mark.parametrize("origins", ["", "https://App.example/"])

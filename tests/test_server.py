@@ -19,6 +19,11 @@ ENDLESS = {"ignore_eos": True}
 REFERENCES = {"$defs": {f"{i}": {"$ref": f"#/$defs/{i + 1}"} for i in range(7000)}, "$ref": "#/$defs/0"}
 
 
+def calls(count, value):
+    function = {"name": "f", "arguments": json.dumps({"a": value})}
+    return {"messages": [{"role": "assistant", "tool_calls": [{"function": function}] * count}]}
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, tiny_llama):
     with serving(tmp_path_factory.mktemp("server"), tiny_llama[0], "--api-key", "key") as server:
@@ -209,6 +214,11 @@ def test_concurrent_requests_get_their_own_answers(server):
             "cannot set 'chat_template'",
         ),
         ({"messages": HELLO, "chat_template_kwargs": {"eos_token": "x"}}, "cannot set 'eos_token'"),
+        (calls(2, [[]] * 40_000), "arguments holds more than 65,536 lists"),
+        (
+            {"messages": HELLO, "tools": [{"type": "function", "function": {"name": "f"}}] * 513},
+            "at most 512",
+        ),
         ({"guided_regex": "(a"}, "unclosed group"),
         ({"guided_regex": "(" * 20_000 + ")" * 20_000}, "cannot be used"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "more than one way"),
@@ -219,7 +229,7 @@ def test_concurrent_requests_get_their_own_answers(server):
         ({"guided_json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"guided_json": {"enum": ["x" * 100] * 3000}}, "larger than 256 KiB"),
         ({"guided_json": REFERENCES}, "cannot be used"),
-        ({"prompt": [[]] * 140_000}, "more than 131,072 lists and objects"),
+        ({"prompt": [[]] * 140_000}, "more than 65,536 lists and objects"),
         ({"prompt": [1] * 2_100_000}, "more than 2,097,152 values"),
         (
             {"messages": HELLO, "response_format": {"type": "json_schema"}},

@@ -1,6 +1,7 @@
 """The HTTP server. It listens while the engine starts, and `/health` says when that is warm."""
 
 import asyncio
+import gc
 import logging
 import socket
 
@@ -47,13 +48,17 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
     return app
 
 
+def drop_stalled_readers(listener: socket.socket) -> None:
+    """Linux can end a connection whose client takes no data, which frees its places and its unsent reply."""
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000)
+
+
 async def serve(settings: Settings, listener: socket.socket, process: EngineProcess) -> None:
     """Serve until a signal says to stop, or raise what made the engine give up."""
     service = Service(settings.served_model_name or settings.model)
     app = create_app(service, settings)
-    if hasattr(socket, "TCP_USER_TIMEOUT"):
-        # Linux then drops a client that has stopped reading, which frees its places and its unsent reply.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000)
+    drop_stalled_readers(listener)
     config = uvicorn.Config(
         app,
         log_config=None,
@@ -75,6 +80,7 @@ async def serve(settings: Settings, listener: socket.socket, process: EngineProc
     async def run_engine() -> None:
         try:
             service.frontend = await Frontend.start(settings, process)
+            gc.freeze()  # or each full collection would walk all of transformers while the streams wait
             host, port = listener.getsockname()[:2]
             log.info(
                 "Serving %s at http://%s:%d", service.model_name, f"[{host}]" if ":" in host else host, port

@@ -1,6 +1,7 @@
 """Constraints on the output, as llguidance's grammars. Each is checked here, and followed by the engine."""
 
 import json
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -48,6 +49,7 @@ def constraint_of(params: SamplingParams) -> Part | None:
         _check_size(params.regex)
         return lark(json.loads(LLMatcher.grammar_from_regex(params.regex))["grammars"][0]["lark_grammar"])
     if params.choice is not None:
+        _check_size(" | ".join(params.choice))
         return lark("start: CHOICE", "CHOICE: " + " | ".join(map(literal, params.choice)))
     return None
 
@@ -60,7 +62,7 @@ def compile_grammar(parts: Mapping[str, Part]) -> str:
     _check_size(grammar)
     if problem := problem_with(grammar):
         raise RequestError(f"The constraint on the output cannot be used: {problem}")
-    return grammar
+    return sys.intern(grammar)  # a batch of prompts holds one copy
 
 
 def _check_size(text: str) -> None:

@@ -1,6 +1,7 @@
 """JSON from a caller. A parser holds up every thread while it runs, so the shape is measured first."""
 
 from codecs import BOM_UTF8
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -9,11 +10,17 @@ import numpy as np
 from mortice.errors import RequestError
 
 MAX_DEPTH = 64
-MAX_CONTAINERS = 2**17
+MAX_CONTAINERS = 2**16
 MAX_VALUES = 2**21
 MAX_MEMBERS = 2**18
 SLICE_BYTES = 2**18
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
+
+
+def check_together(texts: Iterable[str], what: str, param: str) -> None:
+    """Many texts within one body have the limits of one, or each could take as much as the body."""
+    if problem := _excess(",".join(texts).encode(errors="surrogatepass")):
+        raise RequestError(f"{what} {problem}.", param)
 
 
 def read_json(data: bytes | bytearray | str, what: str, param: str | None = None) -> Any:

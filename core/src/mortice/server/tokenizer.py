@@ -127,9 +127,8 @@ class Tokenizer:
         self._refuse_control_tokens(keys if self._escapes else keys + values, template)
         apply = partial(self._tokenizer.apply_chat_template, messages, **options)
         with _templating():
-            # It is the rendered text that counts, since a template may leave out earlier reasoning.
-            long = len(keys) + len(values) > SLICE_CHARACTERS
-            self._check_text(apply(tokenize=False) if long else keys + values, limit)
+            # Only the rendered text shows the length: a template drops old reasoning, and spells out JSON.
+            self._check_text(apply(tokenize=False), limit)
             escaping = {"sanitize_control_tokens": True} if self._escapes else {}
             ids: list[int] = apply(return_dict=False, **escaping)
         return ids

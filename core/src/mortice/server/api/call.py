@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from mortice.errors import RequestError
@@ -229,7 +229,9 @@ class Call:
                 yield [delta for _, part in parts for delta in reply.add(part)]
 
     async def json_when_done(self, work: Coroutine[Any, Any, Any]) -> Response:
-        return JsonReply(await until_disconnect(work, self.request.receive))
+        if (content := await until_disconnect(work, self.request.receive)) is None:
+            raise ClientDisconnect
+        return JsonReply(content)
 
     def event_stream(
         self, events: AsyncGenerator[list[Json]], named: bool = False, last: bytes = b""

@@ -59,10 +59,8 @@ class ChatOptions:
 
     def __post_init__(self) -> None:
         names = {tool.name for tool in self.tools}
-        if len(self.tools) > MAX_TOOLS or len(msgspec.json.encode(self.tools)) > MAX_TOOL_BYTES:
-            raise RequestError(
-                f"A request may have {MAX_TOOLS} tools, of {MAX_TOOL_BYTES >> 20} MiB in all.", "tools"
-            )
+        if len(msgspec.json.encode(self.tools)) > MAX_TOOL_BYTES:
+            raise RequestError(f"The tools take more than {MAX_TOOL_BYTES >> 20} MiB.", "tools")
         if len(names) < len(self.tools):
             raise RequestError("Two tools have the same name.", "tools")
         if self.named_tool is not None and self.named_tool not in names:

@@ -10,7 +10,7 @@ from mortice.errors import RequestError
 from mortice.server.chat.options import ChatOptions
 from mortice.server.chat.syntax import PLAIN, THINKING_MARKERS, Syntax, tool_format
 from mortice.server.images import Source, split_content
-from mortice.server.jsontext import read_json
+from mortice.server.jsontext import check_together, read_json
 from mortice.server.tokenizer import Messages, Tokenizer
 
 MAX_MESSAGES = 8192
@@ -43,8 +43,10 @@ def chat_prompt(
     tools = [tool.for_template() for tool in given.offered] or None
     template = tokenizer.template(tools)
     sources: list[Source] = []
+    plain = [_plain_message(message, sources if tokenizer.images else None) for message in messages]
+    _read_arguments(plain)
     ids = tokenizer.encode_chat(
-        [_plain_message(message, sources if tokenizer.images else None) for message in messages],
+        plain,
         limit,
         _variables(given, template),
         tools=tools,
@@ -113,7 +115,7 @@ def _plain_message(message: Any, sources: list[Source] | None) -> dict[str, Any]
     else:
         plain["content"] = _joined(parts)
     if calls := plain.pop("tool_calls", None):
-        plain["tool_calls"] = [_plain_call(call) for call in calls]
+        plain["tool_calls"] = [_plain_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     return plain
 
 
@@ -132,10 +134,20 @@ def _texts_joined(parts: list[dict[str, str]]) -> list[dict[str, str]]:
 
 
 def _plain_call(call: Any) -> dict[str, Any]:
-    """Templates take a call's arguments as an object, where OpenAI has the text of one."""
     if not isinstance(call, Mapping) or not isinstance(function := call.get("function"), Mapping):
         raise RequestError("Each of tool_calls needs a function, with a name and arguments.", "messages")
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        arguments = read_json(arguments, "The text of a tool call's arguments", "messages")
-    return {**call, "type": "function", "function": {**function, "arguments": arguments}}
+    return {
+        **call,
+        "type": "function",
+        "function": {**function, "arguments": function.get("arguments") or {}},
+    }
+
+
+def _read_arguments(messages: list[dict[str, Any]]) -> None:
+    """Templates take a call's arguments as an object, where OpenAI has the text of one."""
+    functions = [call["function"] for message in messages for call in message.get("tool_calls", ())]
+    unread = [function for function in functions if isinstance(function["arguments"], str)]
+    what = "The text of the tool calls' arguments"
+    check_together((function["arguments"] for function in unread), what, "messages")
+    for function in unread:
+        function["arguments"] = read_json(function["arguments"], what, "messages")

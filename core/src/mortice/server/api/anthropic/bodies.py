@@ -7,7 +7,7 @@ from pydantic import Field, PositiveInt
 from mortice.errors import RequestError
 from mortice.server.api.bodies import Body, Items, TextOr
 from mortice.server.api.failures import Json
-from mortice.server.chat import ChatOptions, Tool
+from mortice.server.chat import MAX_TOOLS, ChatOptions, Tool
 from mortice.server.tokenizer import Messages
 
 BY_TYPE = Field(discriminator="type")
@@ -141,7 +141,7 @@ class CountRequest(Body):
     model: str | None = None
     messages: Annotated[Items[Turn], Field(min_length=1)]
     system: TextOr[TextBlock] = ""
-    tools: Items[CustomTool] = Field(default=[])
+    tools: Items[CustomTool] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: ToolChoice = Field(default_factory=ToolChoice)
     thinking: Thinking = Field(default_factory=Thinking)
     output_config: OutputConfig = Field(default_factory=OutputConfig)

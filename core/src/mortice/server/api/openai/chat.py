@@ -12,7 +12,7 @@ from mortice.server.api.call import Call
 from mortice.server.api.failures import Json
 from mortice.server.api.openai.generation import UNHEEDED, Generation, Schema, answer
 from mortice.server.api.routing import Dialect
-from mortice.server.chat import Block, ChatOptions, Reply, Tool
+from mortice.server.chat import MAX_TOOLS, Block, ChatOptions, Reply, Tool
 from mortice.server.frontend import Choice
 from mortice.server.tokenizer import Messages, Tokenizer
 
@@ -86,7 +86,7 @@ def reasoning_options(effort: Effort | None) -> dict[str, Any]:
 
 class Conversation(Body):
     messages: Items[Message]
-    tools: Items[FunctionTool] = Field(default=[])
+    tools: Items[FunctionTool] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: ToolMode | FunctionTool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None

@@ -5,6 +5,7 @@ from typing import ClassVar
 from fastapi import Response
 from pydantic import StrictInt
 
+from mortice.errors import RequestError
 from mortice.request import Completion, Logprobs
 from mortice.server.api.bodies import Prompt, Prompts, listed
 from mortice.server.api.call import Call
@@ -14,6 +15,7 @@ from mortice.server.api.routing import Dialect
 from mortice.server.detokenizer import Detokenizer
 from mortice.server.frontend import Frontend
 
+MAX_ECHOED_TOKENS = 2**23
 dialect = Dialect()
 
 
@@ -32,6 +34,8 @@ async def complete(call: Call, body: CompletionRequest) -> Response:
     call.check_model(body.model)
     prompts, params = listed(body.prompt), body.sampling(prompt_logprobs=body.logprobs if body.echo else None)
     choices = await call.prompt_choices(prompts, [params] * len(prompts), body.n, body.add_special_tokens)
+    if body.echo and call.prompt_tokens * body.n > MAX_ECHOED_TOKENS:
+        raise RequestError(f"The choices may echo {MAX_ECHOED_TOKENS:,} tokens in all.", "echo")
     writers = [
         TextChoice(call.frontend, i, prompts[i // body.n], body.echo, body.logprobs is not None)
         for i in range(len(choices))

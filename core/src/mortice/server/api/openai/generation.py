@@ -4,6 +4,7 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, Protocol
 
 from fastapi import Response
@@ -16,7 +17,7 @@ from mortice.server.api.call import Call
 from mortice.server.api.failures import Json
 from mortice.server.api.replies import DONE
 from mortice.server.chat import PLAIN
-from mortice.server.frontend import Choice
+from mortice.server.frontend import Choice, Parts
 
 ANY_OBJECT = {"type": "object"}
 UNHEEDED = (
@@ -181,14 +182,22 @@ async def answer(
     async def events() -> AsyncGenerator[list[Json]]:
         with_usage = body.stream_options.include_usage
         chunk = head | {"usage": None} if with_usage else head
+        # With logprobs, a choice's first chunk may go through its whole prompt.
+        unopened = set(range(len(choices)) if choices[0].params.logprobs is not None else ())
+
+        def write(parts: Parts) -> list[Json]:
+            written = []
+            for index, part in parts:
+                cached[index] = part.cached_tokens
+                if choice := writers[index].add(part):
+                    written.append(chunk | {"choices": [choice]})
+                    unopened.discard(index)
+            return written
+
         async with aclosing(call.stream(choices)) as stream:
             async for parts in stream:
-                written = []
-                for index, part in parts:
-                    cached[index] = part.cached_tokens
-                    if choice := writers[index].add(part):
-                        written.append(chunk | {"choices": [choice]})
-                yield written
+                opens = any(index in unopened for index, _ in parts)
+                yield await call.work(partial(write, parts)) if opens else write(parts)
         if with_usage:
             yield [head | {"choices": [], "usage": usage()}]
 

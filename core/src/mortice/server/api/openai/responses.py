@@ -16,7 +16,7 @@ from mortice.server.api.openai.generation import ANY_OBJECT, UNHEEDED, NamedSche
 from mortice.server.api.openai.response_events import ResponseEvents
 from mortice.server.api.replies import EventStream
 from mortice.server.api.routing import Dialect
-from mortice.server.chat import ChatOptions, Reply
+from mortice.server.chat import MAX_TOOLS, ChatOptions, Reply
 from mortice.server.tokenizer import Messages
 
 dialect = Dialect()
@@ -111,7 +111,7 @@ class ResponsesRequest(Sampling):
     input: TextOr[AnyItem]
     instructions: str | None = None
     max_output_tokens: int | None = None
-    tools: Items[FlatTool] = Field(default=[])
+    tools: Items[FlatTool] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: ToolMode | FlatTool = "auto"
     parallel_tool_calls: bool = True
     text: TextConfig = Field(default_factory=TextConfig)
