@@ -26,7 +26,7 @@ from mortice.settings import Settings
 
 EOS = 2
 FATAL = 77
-"""A prompt that begins with this token stops the scripted engine."""
+"""A prompt that begins with this token, or this as the script, stops the scripted engine."""
 TEMPLATE = (
     "{% if tools %}<|turn|>tools\n{{ tools | tojson }}<|end|>{% endif %}"
     "{% for m in messages %}<|turn|>{{ m.role }}\n"
@@ -71,7 +71,7 @@ class ScriptedEngine:
         self.requests += work.add
         self.aborted += work.abort
         for request in work.add if self.script is not None else ():
-            if request.prompt[0] == FATAL:
+            if request.prompt[0] == FATAL or self.script == FATAL:
                 self._results.put_nowait(None)
                 return
             tokens = [*tokenizer().encode(self.script), EOS][: request.max_tokens]

@@ -91,6 +91,9 @@ def test_a_request_that_stops_the_engine_costs_restarts_only_once(caplog):
         replies = [requests.post(url, json=fatal) for _ in range(20)]
         assert {(reply.status_code, reply.headers["X-Should-Retry"]) for reply in replies} == {(500, "false")}
         assert "stopped the engine each time" in replies[-1].text
+        with caplog.at_level(logging.INFO, "mortice"):
+            assert "stopped the engine" in requests.post(url, json=fatal | {"stream": True}).text
+            wait_until(lambda: "POST /v1/completions 500" in caplog.text)
         assert caplog.text.count("The engine is lost") == 3
         assert requests.post(url, json={"prompt": [5]}).status_code == 200
 

@@ -6,11 +6,12 @@ import anthropic
 import openai
 import pytest
 from huggingface_hub import InferenceClient
+from huggingface_hub.errors import GenerationError
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from chat_model import scripted_server, tokenizer
+from chat_model import FATAL, scripted_server, tokenizer
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 FUNCTION = {"name": "weather", "description": "Tell it.", "parameters": SCHEMA}
@@ -192,3 +193,16 @@ def test_anthropic_messages(server, streamed):
     )
     ask(messages=[*ASK, *ASK, {"role": "assistant", "content": "It is"}])
     assert server.engine.prompt.endswith("user\nRain?\nRain?<|end|><|turn|>assistant\nIt is")
+
+
+def test_a_stream_that_fails_says_so_in_its_client_s_way(server):
+    server.engine.script, ask = FATAL, {"model": "tiny", "stream": True}
+    doomed, words = [{"role": "user", "content": "Doomed"}], "stopped the engine"
+    with pytest.raises(openai.APIError, match=words):
+        list(server.openai.chat.completions.create(messages=doomed, **ask))
+    with pytest.raises(anthropic.APIStatusError, match=words):
+        list(server.anthropic.messages.create(messages=doomed, max_tokens=9, **ask))
+    with pytest.raises(GenerationError, match=words):
+        list(InferenceClient(server.url).text_generation("Doomed", stream=True))
+    *_, last = server.openai.responses.create(input="Doomed", **ask)
+    assert last.type == "response.failed" and words in last.response.error.message

@@ -58,6 +58,7 @@ class Call:
     def __init__(self, service: Service, settings: Settings, request: Request) -> None:
         self.service, self.settings, self.request = service, settings, request
         self.error_shape: ErrorShape = openai_error
+        self.failure: Failure | None = None
         self.prompt_tokens = self.output_tokens = 0
         self._places = self._bytes = 0
 
@@ -236,9 +237,13 @@ class Call:
     def event_stream(
         self, events: AsyncGenerator[list[Json]], named: bool = False, last: bytes = b""
     ) -> Response:
-        return EventStream(events, lambda error: self.error_shape(Failure.of(error))[1], named, last)
+        return EventStream(events, lambda error: self.error_shape(self.fail(error))[1], named, last)
+
+    def fail(self, error: Exception) -> Failure:
+        self.failure = Failure.of(error)
+        return self.failure
 
     def refusal(self, error: Exception) -> Response:
-        failure = Failure.of(error)
+        failure = self.fail(error)
         status, body = self.error_shape(failure)
         return JsonReply(body, status, failure.headers)

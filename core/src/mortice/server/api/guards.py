@@ -60,6 +60,8 @@ class Guards:
             await call.refusal(refusal)(scope, receive, send_with_id)
         finally:
             call.close()
+            if call.failure and status == 200:  # a stream that ended with an error
+                status = call.error_shape(call.failure)[0]
             self._record(call, status, time.monotonic() - began)
             logs.request_id.reset(earlier_id)
 

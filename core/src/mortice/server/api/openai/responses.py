@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 from mortice.errors import RequestError
 from mortice.server.api.bodies import Body, Items, TextOr
 from mortice.server.api.call import Call
-from mortice.server.api.failures import Failure, Json
+from mortice.server.api.failures import Json
 from mortice.server.api.openai.chat import Effort, Function, ToolMode, reasoning_options
 from mortice.server.api.openai.generation import ANY_OBJECT, UNHEEDED, NamedSchema, Sampling, Schema
 from mortice.server.api.openai.response_events import ResponseEvents
@@ -210,5 +210,5 @@ async def respond(call: Call, body: ResponsesRequest) -> Response:
         return writer.response()
 
     if body.stream:
-        return EventStream(events(), lambda error: writer.failed(Failure.of(error)), named=True)
+        return EventStream(events(), lambda error: writer.failed(call.fail(error)), named=True)
     return await call.json_when_done(whole())
