@@ -83,7 +83,7 @@ def _edit_config(**changes):
             lambda folder: (folder / "generation_config.json").write_text('{"eos_token_id": "2"}'),
             "no token id",
         ),
-        (_edit_config(model_type="mamba"), "no model family 'mamba'"),
+        (_edit_config(model_type="mamba"), "layers of type 'linear_attention'"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"\x40" * 99), "damaged or incomplete"),
         (lambda folder: (folder / "model.safetensors").unlink(), "has no model.safetensors"),
         (lambda folder: (folder / "config.json").write_text("{\n,"), "config.json.*line 2"),

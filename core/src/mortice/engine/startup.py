@@ -25,6 +25,7 @@ from mortice.models.shard import Shard
 from mortice.models.weights import RandomWeights, StoredWeights
 from mortice.ops.check import ROW_COUNTS
 from mortice.ops.reference import TorchOps
+from mortice.planning.memory import IMAGE_WORKSPACE
 from mortice.planning.plan import GRAPHS, TUNED_OPS, Plan
 from mortice.plugin import ImageEncoder
 from mortice.registry import Registry
@@ -88,7 +89,7 @@ def build_engine(
     length, cache_tokens = plan.max_model_len, plan.cache_tokens
     if plan.device.type == "cuda":
         # The trial's sequences are short, so a plugin's declared workspace may not show in the peak.
-        workspace = max(plan.memory.workspace, trial.peak_workspace())
+        workspace = max(plan.memory.workspace, trial.peak_workspace() + (IMAGE_WORKSPACE if encoder else 0))
         length, cache_tokens = context.fit(replace(plan.memory, workspace=workspace))
     pages = context.pages(cache_tokens)
     worker.allocate(pages)

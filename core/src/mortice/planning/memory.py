@@ -11,6 +11,8 @@ from mortice.plugin import DTYPE_BYTES, AttentionSpec, Device, DType, ModelDescr
 GPU_FRACTION = 0.9
 UNBOUNDED_CONTEXT = 8192
 """The context of a model that sets no bound of its own."""
+IMAGE_WORKSPACE = 2**30
+"""For encoding one image, by estimate: SmolVLM takes up to 17 tiles of 1,024 patches at once."""
 LOGIT_ROWS = 256
 """Prompt tokens that are scored at a time."""
 
@@ -55,8 +57,11 @@ def weight_bytes(
 def activation_bytes(model: ModelDescription, dtype: DType, ranks: int, tokens: int, sequences: int) -> int:
     """An estimate of a step's peak. On a GPU, the engine measures it."""
     per_token = 16 * model.hidden_size + 4 * DTYPE_BYTES[dtype] * model.mlp_size // ranks
+    images = IMAGE_WORKSPACE if model.image_parameters else 0
     # Logits, their copies in the sampler, and each request's penalty counts and biases.
-    return tokens * per_token + 4 * model.vocab_size * (3 * max(sequences, LOGIT_ROWS) + 2 * sequences)
+    return (
+        images + tokens * per_token + 4 * model.vocab_size * (3 * max(sequences, LOGIT_ROWS) + 2 * sequences)
+    )
 
 
 def unpacking_bytes(model: ModelDescription, dtype: DType, ranks: int) -> int:

@@ -86,7 +86,7 @@ def make_plan(
     lack, overflows = f"sm{device.compute_capability} has no bfloat16", facts.description.float16_overflows
     if overflows == "no":
         return plan("float16", f"{lack}, so the model runs in float16.")
-    wide = plan("float32", f"{lack} and {facts.family} can overflow in float16, so it runs in float32.")
+    wide = plan("float32", f"{lack} and this model can overflow in float16, so it runs in float32.")
     if overflows == "yes" or wide.max_model_len == wide.context.wanted_length:
         return wide
     return plan(
