@@ -125,7 +125,7 @@ class Settings(BaseSettings):
     served_model_name: str | None = None
     """The model's name in the API. Unset: MODEL as given."""
     api_key: Annotated[SecretStr, Field(min_length=1)] | None = None
-    """Require this bearer token on every route but `/health`."""
+    """Require this bearer token on every route but the health checks."""
     cors_origins: Names = ()
     """Origins whose web pages may call the API, or `*`. None may by default."""
     image_hosts: Names = ()

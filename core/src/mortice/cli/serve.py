@@ -31,6 +31,13 @@ def serve(**flags: Any) -> None:
     # uvicorn drains, then raises the signal again. That should end the process even during a download.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     listener = _listen(settings.host, settings.port)
+    if settings.replicas:
+        from mortice.server.replicas.local import serve_locally
+
+        with listener:  # Ray's proxy binds the port itself
+            port = listener.getsockname()[1]
+        serve_locally(settings, port)
+        return
 
     from mortice.server.process import EngineProcess
 
