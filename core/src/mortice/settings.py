@@ -120,8 +120,8 @@ class Settings(BaseSettings):
     """The address to listen on."""
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
     """The port to listen on. 0 takes any free one."""
-    stream_interval: Annotated[float, Field(ge=0, le=1000)] = 25
-    """Milliseconds for which tokens are gathered before they are sent. First and last ones never wait."""
+    stream_interval: Annotated[float, Field(ge=0, le=1000)] | None = None
+    """Milliseconds to gather tokens for, bar first and last ones. Unset: 25, and up to 100 on a busy CPU."""
     served_model_name: str | None = None
     """The model's name in the API. Unset: MODEL as given."""
     api_key: Annotated[SecretStr, Field(min_length=1)] | None = None

@@ -1,5 +1,6 @@
 """`mortice serve`."""
 
+import gc
 import os
 import signal
 import socket
@@ -39,6 +40,7 @@ def serve(**flags: Any) -> None:
         serve_locally(settings, port)
         return
 
+    gc.disable()  # until the server is warm: it would only search the imports again and again
     from mortice.server.process import EngineProcess
 
     process = EngineProcess(settings)

@@ -12,9 +12,13 @@ from mortice.ops.layers import Norm
 from mortice.ops.reference import TorchOps
 from mortice.planning.groups import depth_of
 from mortice.planning.plan import Plan
-from mortice.plugin import AttentionKernel, AttentionLayer, AttentionSpec, Capabilities
-from mortice.plugin.memory import cache_memory, in_order
+from mortice.plugin import DTYPE_BYTES, AttentionKernel, AttentionLayer, AttentionSpec, Capabilities
+from mortice.plugin.memory import cache_shape, in_order, lazy_zeros, torch_dtype
 from mortice.plugin.reference import alibi_slopes
+
+HUGE_PAGE = 2**21
+WARM_BYTES = 240 * 2**20
+"""What a CPU touches of its cache at the start, at most, so that the first requests do not wait for it."""
 
 
 @dataclass(frozen=True)
@@ -76,10 +80,29 @@ class CachedAttention:
         """Make room for this many pages besides the null page, in place of what was there."""
         for layer in self._layers.values():
             layer.caches = ()
-        spec, device = self._kernels[0].spec, self._plan.device
-        memory = [cache_memory(spec, pages + 1, device) for _ in range(depth_of(self._plan.context.groups))]
+        spec, depth = self._kernels[0].spec, depth_of(self._plan.context.groups)
+        self._memory, self._touched = torch.empty(0), 0
+        self._slot_bytes = spec.num_kv_heads * spec.head_dim * DTYPE_BYTES[spec.kv_dtype]
+        size = (pages + 1) * spec.page_size * self._slot_bytes
+        self._memory = lazy_zeros(
+            (depth, 2, -(-size // HUGE_PAGE) * HUGE_PAGE), torch.uint8, self._ops.device
+        )
         for layer in self._layers.values():
-            layer.caches = in_order(memory[layer.depth], layer.proved.capabilities)
+            pair = (row[:size].view(torch_dtype(spec.kv_dtype)) for row in self._memory[layer.depth])
+            layer.caches = in_order(
+                [one.view(cache_shape(spec, pages + 1)) for one in pair], layer.proved.capabilities
+            )
+        if self._ops.device == "cpu":
+            self.touch(WARM_BYTES // (2 * depth * self._slot_bytes) - HUGE_PAGE // self._slot_bytes)
+
+    def touch(self, slot: int) -> None:
+        """Have a CPU's memory backed as far as this slot, with all threads at once.
+
+        A virtual machine can take milliseconds over each huge page, and in a kernel the others would wait.
+        """
+        if (needed := (slot + 1) * self._slot_bytes) > self._touched:
+            start, self._touched = self._touched, -(-needed // HUGE_PAGE) * HUGE_PAGE
+            self._memory[:, :, start : self._touched : 256].bitwise_or_(0)
 
     def wipe(self, pages: list[int]) -> None:
         index = torch.tensor(pages, dtype=torch.int64, device=self._ops.device)

@@ -15,6 +15,8 @@ from mortice.engine.speculation import Speculator
 from mortice.errors import one_line
 
 COMPILE_POLL_SECONDS = 0.002
+LEAST_INTERVAL, INTERVAL_PER_STREAM, LONGEST_INTERVAL = 0.025, 0.004, 0.1
+"""Seconds. Writing to a stream, and its reader's waking, take about a fiftieth of the second of these."""
 
 
 class Engine:
@@ -36,7 +38,7 @@ class Engine:
     def idle(self) -> bool:
         return self.scheduler.idle and not self._compiling
 
-    def serve(self, channel: Channel, interval: float) -> None:
+    def serve(self, channel: Channel, interval: float | None) -> None:
         """Waking the front and its clients takes cores from the model, so tokens are gathered for a time."""
         scheduler, due = self.scheduler, 0.0
         gathered: list[Progress] = []
@@ -46,12 +48,24 @@ class Engine:
             while channel.has_message():
                 self._take(channel.receive(Work))
             gathered += (progress := self.step())
-            # Sent even when empty, which tells the front that a long prompt is moving.
-            if (now := time.monotonic()) >= due or self.idle or any(p.first or p.finish for p in progress):
-                load = len(scheduler.running), len(scheduler.waiting) + len(self._compiling)
-                usage = 1 - scheduler.pool.available / scheduler.pool.size
-                channel.send(Results(gathered, scheduler.preemptions, *load, usage))
-                gathered, due = [], now + interval
+            if (now := time.monotonic()) >= due or self.idle:
+                # Sent even when empty, which tells the front that a long prompt is moving.
+                sent, gathered, due = gathered, [], now + (self._interval() if interval is None else interval)
+            elif urgent := {one.id for one in progress if one.first or one.finish}:
+                sent = [one for one in gathered if one.id in urgent]
+                gathered = [one for one in gathered if one.id not in urgent]
+            else:
+                continue
+            load = len(scheduler.running), len(scheduler.waiting) + len(self._compiling)
+            usage = 1 - scheduler.pool.available / scheduler.pool.size
+            channel.send(Results(sent, scheduler.preemptions, *load, usage))
+
+    def _interval(self) -> float:
+        shared_cores = self.runner.worker.device == "cpu"
+        return min(
+            max(LEAST_INTERVAL, INTERVAL_PER_STREAM * len(self.scheduler.running) * shared_cores),
+            LONGEST_INTERVAL,
+        )
 
     def run(self, requests: list[Request], vocabulary: Vocabulary | None = None) -> list[Progress]:
         """Run requests to their end, with no front."""

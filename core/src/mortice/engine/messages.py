@@ -89,7 +89,7 @@ class Start(Struct, tag=True):
     plugin_options: dict[str, dict[str, str]]
     scheduler: str
     prefix_cache: bool
-    stream_interval: float = 0.0
+    stream_interval: float | None = None
     """Seconds."""
     speculation: bool = False
 

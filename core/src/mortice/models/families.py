@@ -22,7 +22,7 @@ def _activation(name: str) -> Activation:
 
 
 def _rope(config: Any, head_dim: int, layer_type: str | None = None) -> Rope:
-    import torch
+    import numpy as np
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
@@ -33,8 +33,11 @@ def _rope(config: Any, head_dim: int, layer_type: str | None = None) -> Rope:
     if turned != head_dim and config.model_type != "phi3":
         raise ValueError("RoPE over part of a head is not supported")
     if kind == "default":
-        # In float32, as the model was trained.
-        return Rope(tuple((1 / parameters["rope_theta"] ** (torch.arange(0, turned, 2) / turned)).tolist()))
+        # In float32 at each step, as the model was trained.
+        powers = float(parameters["rope_theta"]) ** (np.arange(0, turned, 2, np.float32) / turned).astype(
+            float
+        )
+        return Rope(tuple((1 / powers.astype(np.float32)).tolist()))
     if kind not in ("linear", "llama3", "yarn", "longrope"):
         raise ValueError(f"RoPE scaling of type {kind!r} is not supported")
     frequencies, magnitude = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)

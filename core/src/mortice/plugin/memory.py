@@ -28,14 +28,12 @@ def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Tenso
     return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
-def cache_memory(spec: AttentionSpec, pages: int, device: Device) -> list[Tensor]:
-    """Zeros for one layer's keys and values, each contiguous [pages, page size, KV heads, head dim]."""
-    shape = (pages, spec.page_size, spec.num_kv_heads, spec.head_dim)
-    return [lazy_zeros(shape, torch_dtype(spec.kv_dtype), device.torch_name) for _ in "kv"]
+def cache_shape(spec: AttentionSpec, pages: int) -> tuple[int, ...]:
+    return pages, spec.page_size, spec.num_kv_heads, spec.head_dim
 
 
 def in_order(memory: list[Tensor], capabilities: Capabilities) -> tuple[Tensor, Tensor]:
-    """The same memory and shapes, with the strides that a backend asks for."""
+    """Contiguous keys and values of `cache_shape`, given the strides that a backend asks for."""
 
     def view(tensor: Tensor, order: StrideOrder) -> Tensor:
         stored = tensor.view([tensor.shape[axis] for axis in order])
@@ -47,4 +45,6 @@ def in_order(memory: list[Tensor], capabilities: Capabilities) -> tuple[Tensor, 
 def allocate_cache(
     spec: AttentionSpec, capabilities: Capabilities, pages: int, device: Device
 ) -> tuple[Tensor, Tensor]:
-    return in_order(cache_memory(spec, pages, device), capabilities)
+    """One layer's zeroed keys and values."""
+    shape, dtype = cache_shape(spec, pages), torch_dtype(spec.kv_dtype)
+    return in_order([lazy_zeros(shape, dtype, device.torch_name) for _ in "kv"], capabilities)

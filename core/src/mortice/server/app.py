@@ -81,6 +81,8 @@ async def serve(settings: Settings, listener: socket.socket, process: EngineProc
         try:
             service.frontend = await Frontend.start(settings, process)
             gc.freeze()  # or each full collection would walk all of transformers while the streams wait
+            gc.freeze()  # a full collection of start-up's objects would stall every stream
+            gc.enable()
             host, port = listener.getsockname()[:2]
             log.info(
                 "Serving %s at http://%s:%d", service.model_name, f"[{host}]" if ":" in host else host, port

@@ -8,20 +8,16 @@ from itertools import islice
 
 from mortice.engine.messages import Progress, Request, Vocabulary
 from mortice.errors import RequestError
-from mortice.planning.facts import ModelFacts
-from mortice.planning.plan import check_names
-from mortice.registry import Registry
 from mortice.request import Completion, SamplingParams
 from mortice.server.admission import Admission
 from mortice.server.chat import PLAIN, ChatOptions, Syntax, chat_prompt, reply_grammar
-from mortice.server.checkpoint import Checkpoint
 from mortice.server.detokenizer import Detokenizer, StopStrings
 from mortice.server.grammars import compile_grammar, constraint_of
-from mortice.server.launcher import Launcher
 from mortice.server.process import EngineProcess
+from mortice.server.reading import read_model
 from mortice.server.supervisor import Job, Supervisor
 from mortice.server.tokenizer import Messages, Tokenizer
-from mortice.settings import Settings, read_text_file
+from mortice.settings import Settings
 
 PARTS_AT_A_TIME = 64
 Parts = list[tuple[int, Completion]]
@@ -46,10 +42,10 @@ class Frontend:
 
     @classmethod
     async def start(cls, settings: Settings, process: EngineProcess | None = None) -> "Frontend":
-        """Returns once the engine is warm. `process` is an engine that was started ahead."""
-        process = process or EngineProcess(settings)
+        """Returns once the engine is warm. `process` is an engine that was started ahead, by a command."""
+        own_process, process = process is not None, process or EngineProcess(settings)
         try:
-            launcher, admission, tokenizer = await asyncio.to_thread(_read_model, settings)
+            launcher, admission, tokenizer = await asyncio.to_thread(read_model, settings, own_process)
             vocabulary = await asyncio.to_thread(_vocabulary, admission, tokenizer)
         except BaseException:
             process.stop()
@@ -138,24 +134,6 @@ class Frontend:
                 for index, part in parts:
                     completions[index].extend(part)
         return completions
-
-
-def _read_model(settings: Settings) -> tuple[Launcher, Admission, Tokenizer | None]:
-    registry = Registry(settings.plugins)
-    check_names(settings, registry)
-    template = None if settings.chat_template is None else read_text_file(settings.chat_template)
-    checkpoint = Checkpoint(settings)
-    config, defaults = checkpoint.config(), checkpoint.generation_defaults()
-    facts = ModelFacts.read(config, registry, settings.trust_remote_code)
-    loaded = checkpoint.tokenizer()
-    images = checkpoint.images(registry.families[facts.family], config, loaded)
-    tokenizer = None if loaded is None else Tokenizer(loaded, template, images)
-    eos_ids = (
-        defaults.get("eos_token_id", getattr(config, "eos_token_id", None)),
-        tokenizer.eos_token_id if tokenizer else None,
-    )
-    admission = Admission(facts.description.vocab_size, defaults, eos_ids, settings.max_input_tokens)
-    return Launcher(settings, registry, checkpoint, facts), admission, tokenizer
 
 
 def _vocabulary(admission: Admission, tokenizer: Tokenizer | None) -> Vocabulary | None:

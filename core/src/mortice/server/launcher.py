@@ -81,7 +81,10 @@ class Launcher:
         if not plan.servable:
             raise MorticeError(" ".join(plan.problems))
         self._show(plan)
-        options, interval = settings.options_by_plugin(), settings.stream_interval / 1000
+        options, interval = (
+            settings.options_by_plugin(),
+            settings.stream_interval and settings.stream_interval / 1000,
+        )
         scheduling = settings.scheduler, settings.prefix_cache, interval, settings.speculation
         process.send(Start(plan, settings.plugins, options, *scheduling), every_rank=True)
         await _expect(process, Proved)

@@ -144,6 +144,7 @@ class EngineProcess:
             begin(message if isinstance(message, Stage) else rank.stage)
             if not isinstance(message, Stage):
                 return message
+            log.debug("%s begins %s.", rank.name.capitalize(), message.doing)
         self._lost = self._lost or rank.loss(message)
         self.stop()
         raise self._lost

@@ -36,7 +36,7 @@ CAPABILITIES = Capabilities(
 def _create(spec: AttentionSpec, limits: KernelLimits) -> AttentionKernel:
     from mortice_attention_numba.kernel import NumbaKernel
 
-    return NumbaKernel(spec)
+    return NumbaKernel(spec, limits)
 
 
 @hookimpl

@@ -1,7 +1,7 @@
 """Attention with a running softmax, a block of keys at a time.
 
-A task is one KV head of one sequence, for a block of queries and a share of the keys. Its rows are
-every query head of every query, so that the keys are read once for the whole group.
+A task with few rows waits on memory, and multiplies the pages where they lie. One with many waits on
+arithmetic, and first copies each block into the order that the tiles read fastest.
 """
 
 import math
@@ -17,28 +17,38 @@ from mortice.plugin.simd import (
     TILE_ROWS,
     Element,
     Pointer,
-    broadcast,
-    compiled,
-    exp2,
-    if_at_least,
-    lane_max,
-    lane_numbers,
-    lane_sum,
+    copy_steps,
+    inlined,
     load,
-    maximum,
     multiply,
+    multiply_packed,
     pointer,
-    sigmoid,
+    prefetch,
+    size_of,
     store,
+    store_steps,
     take_ticket,
     threaded,
 )
+from mortice_attention_numba.softmax import (
+    LOWEST,
+    STATE_EXTRA,
+    absorb,
+    begin,
+    bend,
+    conclude,
+    mask,
+    raise_largest,
+    weigh,
+)
+from mortice_attention_numba.tasks import BUNDLES, FINISHED, NEXT_BUNDLE, SHARES, Task, task_at
 
 KEY_BLOCK = 512
-NO_WINDOW = 2**40
-NEXT_TASK, THREADS_DONE, SHARES, FINISHED = range(4)
-LOWEST = -3e38
-"""The running maximum before any key. It is finite, so that differences of it are too."""
+ROW_STRIDE = KEY_BLOCK + PANEL
+"""Of scores and weights. Padded, so that rows do not share cache sets."""
+FEW_ROWS = 2 * TILE_ROWS
+AHEAD = 1
+LISTED_PANELS = 2 * KEY_BLOCK // PANEL + 16
 
 
 class Job(NamedTuple):
@@ -46,24 +56,22 @@ class Job(NamedTuple):
 
     heads: int
     kv_heads: int
+    group: int
     head_dim: int
     page_size: int
     scale: float
     soft_cap: float
     window: int
     causal: bool
-    block_queries: int
+    block_rows: int
     width: int
     """The head dim, rounded up to whole panels."""
     scratch: int
     scratch_bytes: int
     states: int
-    """For each row: `width` weighted sums, then the largest score in base 2 and the sum of weights."""
+    tasks: int
+    bundles: int
     counters: int
-    """int64: `NEXT_TASK`, `THREADS_DONE`, `SHARES`, and from `FINISHED` on, each task's finished shares."""
-    sequences: int
-    query_offsets: int
-    kv_lengths: int
     page_table: int
     table_stride: int
     q: int
@@ -76,232 +84,235 @@ class Job(NamedTuple):
     lse: int
 
 
-class _Task(NamedTuple):
-    pages: int
-    kv_head: int
-    query: int
-    """The first query's row in q."""
-    position: int
-    rows: int
-    length: int
+class _Room(NamedTuple):
+    """One thread's scratch."""
+
+    panels: Pointer
+    """The addresses of a block's keys, then of its values, then of the two panels that come next."""
+    positions: Pointer
+    scores: Pointer
+    weights: Pointer
+    queries: Pointer
+    keys: Pointer
+    values: Pointer
 
 
-@compiled
-def _shares(job: Job) -> int:
-    shares: int = pointer(job.counters, I64)[SHARES]
-    return shares
+def scratch_bytes(rows: int, width: int) -> int:
+    return 8 * (LISTED_PANELS + rows) + 4 * (2 * TILE_ROWS * ROW_STRIDE + (rows + 2 * KEY_BLOCK) * width)
 
 
-@compiled
-def _visible(job: Job, task: _Task, row: int) -> tuple[int, int]:
-    position = task.position + row // (job.heads // job.kv_heads)
+@inlined
+def _room(job: Job, thread: int, operand: Element) -> _Room:
+    start = job.scratch + thread * job.scratch_bytes
+    scores = start + 8 * (LISTED_PANELS + job.block_rows)
+    weights = pointer(scores + 4 * TILE_ROWS * ROW_STRIDE, operand)
+    queries, panels = weights + TILE_ROWS * ROW_STRIDE, pointer(start, I64)
+    keys = queries + job.block_rows * job.width
+    values = keys + KEY_BLOCK * job.width
+    return _Room(panels, panels + LISTED_PANELS, pointer(scores, F32), weights, queries, keys, values)
+
+
+@inlined
+def _list_panels(job: Job, task: Task, start: int, count: int, element: Element, out: Pointer) -> None:
+    pages, size = pointer(job.page_table, I32) + task.sequence * job.table_stride, size_of(element)
+    number, slot = divmod(start, job.page_size)
+    for panel in range(count):
+        head = (pages[number] * job.kv_heads + task.kv_head) * job.page_size * job.head_dim
+        out[panel] = job.k_cache + (head + slot) * size
+        out[count + panel] = job.v_cache + (head + slot * job.head_dim) * size
+        number, slot = (number + 1, 0) if slot + PANEL == job.page_size else (number, slot + PANEL)
+
+
+@inlined
+def _visible(job: Job, task: Task, position: int) -> tuple[int, int]:
     return max(0, position + 1 - job.window), position + 1 if job.causal else task.length
 
 
-@compiled
-def _head(job: Job, task: _Task, row: int) -> tuple[int, int]:
-    """A row's query and query head."""
-    group = job.heads // job.kv_heads
-    return task.query + row // group, task.kv_head * group + row % group
+@inlined
+def _begin(job: Job, task: Task, room: _Room, states: Pointer, element: Element) -> None:
+    row = 0
+    for query in range(task.queries):
+        for head in range(task.kv_head * job.group, (task.kv_head + 1) * job.group):
+            source = pointer(job.q, element) + ((task.query + query) * job.q_stride + head * job.head_dim)
+            for i in range(0, job.width, LANES):
+                store(room.queries + (row * job.width + i), load(source + i, job.head_dim - i), LANES)
+            sink = pointer(job.sinks, F32)[head] * LOG2_E if job.sinks and not task.share else LOWEST
+            begin(states + row * (job.width + STATE_EXTRA), job.width, max(sink, LOWEST))
+            room.positions[row], row = task.position + query, row + 1
 
 
-@compiled
-def _panel(job: Job, task: _Task, cache: Pointer, key: int, slot_stride: int) -> Pointer:
-    """Where `key` starts in either cache. A key past the end, which is only prefetched, gives the last."""
-    number, slot = divmod(min(key, task.length - 1), job.page_size)
-    page = pointer(task.pages, I32)[number]
-    return cache + ((page * job.kv_heads + task.kv_head) * job.page_size * job.head_dim + slot * slot_stride)
+@inlined
+def _pack_steps(out: Pointer, first: Pointer, second: Pointer, sizes: tuple[int, int]) -> None:
+    """Two steps of a panel, of which only `sizes` elements are read."""
+    if min(sizes) >= PANEL:
+        copy_steps(out, first, second)
+    else:
+        for i in range(0, PANEL, LANES):
+            store_steps(out, i, load(first + i, sizes[0] - i), load(second + i, sizes[1] - i))
 
 
-@compiled
-def _coming(job: Job, task: _Task, element: Element, start: int, stop: int, place: int) -> Pointer:
-    """The panel at `place`, counted along a block's keys, then its values, then the next block's keys."""
-    if stop <= place < 2 * stop - start:
-        return _panel(job, task, pointer(job.v_cache, element), place - stop + start, job.head_dim)
-    return _panel(
-        job, task, pointer(job.k_cache, element), place if place < stop else place - stop + start, 1
-    )
-
-
-@compiled
-def _prefetched(
-    job: Job, task: _Task, element: Element, start: int, stop: int, place: int
-) -> tuple[Pointer, Pointer]:
-    """The second half of the next panel, and the first half of the one after."""
-    ahead = _coming(job, task, element, start, stop, place + PANEL) + LANES * job.head_dim
-    return ahead, _coming(job, task, element, start, stop, place + 2 * PANEL)
-
-
-@compiled
-def _soften(
-    job: Job, task: _Task, row: int, scores: Pointer, weights: Pointer, state: Pointer, start: int, count: int
-) -> None:
-    """Turn one row's scores for `count` keys from `start` into weights, and update its running state."""
-    factor = job.scale * LOG2_E
-    if job.soft_cap or job.slopes or job.scale <= 0:
-        factor = LOG2_E
-        slope = pointer(job.slopes, F32)[_head(job, task, row)[1]] if job.slopes else 0.0
-        distance = start - task.position - row // (job.heads // job.kv_heads)
-        for i in range(0, count, LANES):
-            x = load(scores + i, LANES) * job.scale
-            if job.soft_cap:
-                x = (sigmoid(x * (2 / job.soft_cap)) * 2 - 1) * job.soft_cap
-            store(scores + i, x + (lane_numbers() + (distance + i)) * slope, LANES)
-
-    first, end = _visible(job, task, row)
-    for i in range(0, min(first - start, count), LANES):
-        store(scores + i, broadcast(-math.inf), first - start - i)
-    for i in range(max(end - start, 0) // LANES * LANES, count, LANES):
-        store(
-            scores + i,
-            if_at_least(lane_numbers(), end - start - i, -math.inf, load(scores + i, LANES)),
-            LANES,
-        )
-
-    top = broadcast(-math.inf)
-    for i in range(0, count, PANEL):
-        top = maximum(top, maximum(load(scores + i, LANES), load(scores + (i + LANES), LANES)))
-    before = state[job.width]
-    state[job.width] = max(before, lane_max(top) * factor)
-    largest, total = state[job.width], broadcast(0)
-    for i in range(0, count, LANES):
-        weight = exp2(load(scores + i, LANES) * factor - largest)
-        store(weights + i, weight, LANES)
-        total += weight
-    if largest != before:
-        fade = exp2(broadcast(before - largest))
-        for i in range(0, job.width, LANES):
-            store(state + i, load(state + i, LANES) * fade, LANES)
-        state[job.width + 1] *= lane_max(fade)
-    state[job.width + 1] += lane_sum(total)
-
-
-@compiled
-def _attend(
-    job: Job, task: _Task, share: int, state: Pointer, scratch: int, element: Element, operand: Element
-) -> None:
-    dim, width, state_stride = job.head_dim, job.width, job.width + LANES
-    k_cache, v_cache = pointer(job.k_cache, element), pointer(job.v_cache, element)
-    scores = pointer(scratch, F32)
-    weights = pointer(scratch + 4 * TILE_ROWS * KEY_BLOCK, operand)
-    ragged = pointer(scratch + 8 * TILE_ROWS * KEY_BLOCK, element)
-    queries = pointer(scratch + 8 * TILE_ROWS * KEY_BLOCK + 4 * PANEL * PANEL, operand)
-    for row in range(task.rows):
-        query, head = _head(job, task, row)
-        source = pointer(job.q, element) + (query * job.q_stride + head * dim)
-        for i in range(0, width, LANES):
-            store(queries + (row * width + i), load(source + i, dim - i), LANES)
-            store(state + (row * state_stride + i), broadcast(0), LANES)
-        state[row * state_stride + width], state[row * state_stride + width + 1] = LOWEST, 0
-
-    low = _visible(job, task, 0)[0] // PANEL
-    panels = -(-_visible(job, task, task.rows - 1)[1] // PANEL) - low
-    share_end = (low + panels * (share + 1) // _shares(job)) * PANEL
-    for block in range((low + panels * share // _shares(job)) * PANEL, share_end, KEY_BLOCK):
-        for top in range(0, task.rows, TILE_ROWS):
-            rows = min(TILE_ROWS, task.rows - top)
-            first = max(block, _visible(job, task, top)[0])
-            end = min(block + KEY_BLOCK, share_end, _visible(job, task, top + rows - 1)[1])
-            if first >= end:
-                continue
-            step = 0 if top else LANES  # later rows find the block in the cache
-            start, stop = first // PANEL * PANEL, -(-end // PANEL) * PANEL
-
-            for key in range(start, stop, PANEL):
-                keys, a, c = _panel(job, task, k_cache, key, 1), queries + top * width, scores + (key - start)
-                ahead, further = (keys, keys) if top else _prefetched(job, task, element, start, stop, key)
-                multiply(rows, c, KEY_BLOCK, a, width, keys, job.page_size, dim, False, ahead, further, step)
-            for row in range(rows):
-                at, own = row * KEY_BLOCK, state + (top + row) * state_stride
-                _soften(job, task, top + row, scores + at, weights + at, own, start, stop - start)
-
-            # Only keys that some row sees are multiplied: any other value may be NaN.
-            for key in range(start, stop, PANEL):
-                panel = _panel(job, task, v_cache, key, dim)
-                place = key + stop - start
-                ahead, further = (
-                    (panel, panel) if top else _prefetched(job, task, element, start, stop, place)
+@inlined
+def _pack(job: Job, task: Task, room: _Room, block: int, count: int, element: Element) -> None:
+    """Values that no row sees become zeros: they may be NaN."""
+    dim, first = job.head_dim, _visible(job, task, task.position)[0]
+    end = _visible(job, task, task.position + task.queries - 1)[1]
+    for panel in range(count):
+        keys, coming = pointer(room.panels[panel], element), pointer(room.panels[panel + 1], element)
+        for i in range(0, dim, 2):
+            prefetch(coming + i * PANEL)
+            prefetch(coming + (i + 1) * PANEL)
+            source, out = keys + i * job.page_size, room.keys + (panel * job.width + i) * PANEL
+            _pack_steps(out, source, source + job.page_size, (PANEL, PANEL * (i + 1 < dim)))
+    for panel in range(count):
+        values = pointer(room.panels[count + panel], element)
+        coming = pointer(room.panels[count + panel + 1], element)
+        for slot in range(0, PANEL, 2):
+            key = block + panel * PANEL + slot
+            for column in range(0, dim, PANEL):
+                prefetch(coming + (slot * dim + column))
+                prefetch(coming + ((slot + 1) * dim + column))
+                sizes = (dim - column) * (first <= key < end), (dim - column) * (first <= key + 1 < end)
+                source = values + (slot * dim + column)
+                _pack_steps(
+                    room.values + (column * KEY_BLOCK + (key - block) * PANEL), source, source + dim, sizes
                 )
-                skip = max(first - key, 0)
-                depth, a = min(end - key, PANEL) - skip, weights + (key + skip - start)
-                for column in range(0, dim, PANEL):
-                    values, stride = panel + (skip * dim + column), dim
-                    if column + PANEL > dim:  # a whole panel would read past the row, and perhaps the cache
-                        for i in range(0, depth * PANEL, LANES):
-                            slot, offset = divmod(i, PANEL)
-                            store(
-                                ragged + i, load(values + (slot * dim + offset), dim - column - offset), LANES
-                            )
-                        values, stride = ragged, PANEL
-                    c, done = state + (top * state_stride + column), column * LANES
-                    multiply(
-                        rows,
-                        c,
-                        state_stride,
-                        a,
-                        KEY_BLOCK,
-                        values,
-                        stride,
-                        depth,
-                        True,
-                        ahead + done,
-                        further + done,
-                        step,
-                    )
 
 
-@compiled
-def _finish(job: Job, task: _Task, states: Pointer, share_stride: int, element: Element) -> None:
-    """Merge the shares' states and the sink, and write the rows out."""
-    dim, width = job.head_dim, job.width
-    for row in range(task.rows):
-        state = states + row * (width + LANES)
-        query, head = _head(job, task, row)
-        sink = pointer(job.sinks, F32)[head] * LOG2_E if job.sinks else -math.inf
-        largest = sink
-        for share in range(_shares(job)):
-            largest = max(largest, state[share * share_stride + width])
-        total = exp2(broadcast(sink - largest))
-        for share in range(_shares(job)):
-            own = state + share * share_stride
-            total += exp2(broadcast(own[width] - largest)) * own[width + 1]
-        for i in range(0, dim, LANES):
-            merged = broadcast(0)
-            for share in range(_shares(job)):
-                own = state + share * share_stride
-                merged += load(own + i, LANES) * exp2(broadcast(own[width] - largest))
-            store(pointer(job.out, element) + ((query * job.heads + head) * dim + i), merged / total, dim - i)
-        if job.lse:
-            pointer(job.lse, F32)[query * job.heads + head] = largest / LOG2_E + math.log(lane_max(total))
+@inlined
+def _soften(
+    job: Job, task: Task, room: _Room, states: Pointer, top: int, rows: int, keys: tuple[int, int]
+) -> None:
+    """Turn a tile's scores into weights. Each loop's rows are independent, and so overlap in the processor."""
+    start, count, stride = keys[0], keys[1] - keys[0], job.width + STATE_EXTRA
+    bent = job.soft_cap != 0 or job.slopes != 0 or job.scale <= 0
+    factor = LOG2_E if bent else job.scale * LOG2_E
+    for row in range(rows):
+        scores, position = room.scores + row * ROW_STRIDE, room.positions[top + row]
+        if bent:
+            head = task.kv_head * job.group + (top + row) % job.group
+            slope = pointer(job.slopes, F32)[head] if job.slopes else 0.0
+            bend(scores, count, job.scale, job.soft_cap, slope, start - position)
+        first, end = _visible(job, task, position)
+        mask(scores, count, first - start, end - start)
+        raise_largest(states + row * stride, job.width, scores, count, factor)
+    for row in range(rows):
+        at = row * ROW_STRIDE
+        weigh(states + row * stride, job.width, room.scores + at, count, factor, room.weights + at)
+
+
+@inlined
+def _attend_block(
+    job: Job, task: Task, room: _Room, states: Pointer, block: int, count: int, element: Element
+) -> None:
+    dim, width, stride, all_rows = job.head_dim, job.width, job.width + STATE_EXTRA, task.queries * job.group
+    packed = all_rows > FEW_ROWS or dim != width
+    if packed:
+        _pack(job, task, room, block, count, element)
+    for top in range(0, all_rows, TILE_ROWS):
+        rows = min(TILE_ROWS, all_rows - top)
+        first = max(block, _visible(job, task, room.positions[top])[0]) - block
+        end = min(count * PANEL, _visible(job, task, room.positions[top + rows - 1])[1] - block)
+        if first >= end:
+            continue
+        low, high = first // PANEL, (end + PANEL - 1) // PANEL
+        q, own = room.queries + top * width, states + top * stride
+
+        # Short runs of memory arrive fastest two at a time: half of the next panel, and half of the one after.
+        for panel in range(low, high):
+            scores = room.scores + (panel - low) * PANEL
+            if packed:
+                b = room.keys + panel * width * PANEL
+                multiply_packed(
+                    rows, scores, ROW_STRIDE, q, width, b, PANEL, dim + dim % 2, False, None, None, 0
+                )
+            else:
+                keys, further = (
+                    pointer(room.panels[panel], element),
+                    pointer(room.panels[panel + AHEAD + 1], element),
+                )
+                ahead = pointer(room.panels[panel + AHEAD], element) + LANES * dim
+                multiply(
+                    rows, scores, ROW_STRIDE, q, width, keys, job.page_size, dim, False, ahead, further, LANES
+                )
+        _soften(job, task, room, own, top, rows, (block + low * PANEL, block + high * PANEL))
+
+        if packed:
+            for column in range(0, dim, PANEL):
+                b, depth = (
+                    room.values + (column * KEY_BLOCK + low * PANEL * PANEL),
+                    (end + 1 & -2) - low * PANEL,
+                )
+                multiply_packed(
+                    rows, own + column, stride, room.weights, ROW_STRIDE, b, PANEL, depth, True, None, None, 0
+                )
+            continue
+        for panel in range(low, high):  # only keys that some row sees: any other value may be NaN
+            skip, listed = max(first - panel * PANEL, 0), room.panels + (count + panel)
+            a, depth = room.weights + ((panel - low) * PANEL + skip), min(end - panel * PANEL, PANEL) - skip
+            for column in range(0, dim, PANEL):
+                values = pointer(listed[0], element) + (skip * dim + column)
+                ahead = pointer(listed[AHEAD], element) + LANES * (dim + column)
+                further = pointer(listed[AHEAD + 1], element) + LANES * column
+                multiply(
+                    rows, own + column, stride, a, ROW_STRIDE, values, dim, depth, True, ahead, further, LANES
+                )
+                for line in range(depth * LANES, PANEL * LANES, PANEL):  # what a last, short panel leaves
+                    prefetch(ahead + line)
+                    prefetch(further + line)
+
+
+@inlined
+def _attend(job: Job, task: Task, following: Task, room: _Room, states: Pointer, element: Element) -> None:
+    _begin(job, task, room, states, element)
+    for block in range(task.start, task.stop, KEY_BLOCK):
+        count = min(KEY_BLOCK, task.stop - block) // PANEL
+        _list_panels(job, task, block, count, element, room.panels)
+        after, start = (
+            (task, block + KEY_BLOCK) if block + KEY_BLOCK < task.stop else (following, following.start)
+        )
+        _list_panels(
+            job, after, start, min(AHEAD + 1, (after.stop - start) // PANEL), element, room.panels + 2 * count
+        )
+        _attend_block(job, task, room, states, block, count, element)
+
+
+@inlined
+def _finish(job: Job, task: Task, states: Pointer, shares: int, element: Element) -> None:
+    stride = job.width + STATE_EXTRA
+    for query in range(task.query, task.query + task.queries):
+        first = query * job.heads + task.kv_head * job.group
+        for row in range(first, first + job.group):
+            for share in range(1, shares):
+                absorb(states, states + share * job.block_rows * stride, job.width)
+            total = conclude(states, job.width, pointer(job.out, element) + row * job.head_dim, job.head_dim)
+            if job.lse:
+                pointer(job.lse, F32)[row] = states[job.width + LANES] / LOG2_E + math.log(total)
+            states = states + stride
 
 
 @threaded
 def attend(thread: int, threads: int, element: Element, operand: Element, *fields: Any) -> None:
-    """`fields` are a `Job`'s. Threads take tasks in turn, each sequence's longest first."""
+    """`fields` are a `Job`'s."""
     job = Job(*fields)
-    offsets, counters = pointer(job.query_offsets, I32), pointer(job.counters, I64)
-    group, shares, scratch = job.heads // job.kv_heads, _shares(job), job.scratch + thread * job.scratch_bytes
-    state_size = job.block_queries * group * (job.width + LANES)
-    ticket, passed = take_ticket(job.counters), 0
-    for sequence in range(job.sequences):
-        count = offsets[sequence + 1] - offsets[sequence]
-        length = I64 + pointer(job.kv_lengths, I32)[sequence]
-        blocks = -(-count // job.block_queries)
-        while ticket // shares < passed + blocks * job.kv_heads:
-            number, share = divmod(ticket, shares)
-            kv_head, from_end = divmod(number - passed, blocks)
-            first = (blocks - 1 - from_end) * job.block_queries
-            rows = min(job.block_queries, count - first) * group
-            pages = job.page_table + 4 * sequence * job.table_stride
-            task = _Task(pages, kv_head, offsets[sequence] + first, length - count + first, rows, length)
-            states = pointer(job.states, F32) + (thread if shares == 1 else number * shares) * state_size
-            _attend(job, task, share, states + share * state_size, scratch, element, operand)
-            if shares == 1:
-                _finish(job, task, states, state_size, element)
-            elif take_ticket(job.counters + 8 * (FINISHED + number)) == shares - 1:
-                counters[FINISHED + number] = 0
-                _finish(job, task, states, state_size, element)
-            ticket = take_ticket(job.counters)
-        passed += blocks * job.kv_heads
-    if take_ticket(job.counters + 8 * THREADS_DONE) == threads - 1:
-        counters[NEXT_TASK] = counters[THREADS_DONE] = 0
+    room, counters, ends = _room(job, thread, operand), pointer(job.counters, I64), pointer(job.bundles, I64)
+    bundle, bundles, shares = thread, counters[BUNDLES], counters[SHARES]
+    state_size = job.block_rows * (job.width + STATE_EXTRA)
+    while bundle < bundles:
+        for index in range(ends[bundle], ends[bundle + 1]):
+            task, following = (
+                task_at(job.tasks, index),
+                task_at(job.tasks, min(index + 1, ends[bundle + 1] - 1)),
+            )
+            states = pointer(job.states, F32) + (thread if shares == 1 else task.number * shares) * state_size
+            _attend(job, task, following, room, states + task.share * state_size, element)
+            if shares > 1:
+                if take_ticket(job.counters + 8 * (FINISHED + task.number)) < shares - 1:
+                    continue
+                counters[FINISHED + task.number] = 0
+            _finish(job, task, states, shares, element)
+        if bundles <= threads:
+            break
+        # Each bundle ends with one ticket, so whoever takes the last can set the counter back.
+        bundle = threads + take_ticket(job.counters + 8 * NEXT_BUNDLE)
+        if bundle == threads + bundles - 1:
+            counters[NEXT_BUNDLE] = 0

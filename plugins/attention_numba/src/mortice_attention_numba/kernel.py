@@ -1,53 +1,55 @@
-"""Holds the scratch memory, and divides a step among the threads."""
+"""Holds the scratch memory, and launches a step's division and its layers."""
 
 import math
 from itertools import pairwise
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from mortice.plugin import AttentionBatch, AttentionLayer, AttentionSpec
-from mortice.plugin.memory import lazy_zeros, torch_dtype
-from mortice.plugin.simd import ELEMENTS, LANES, PANEL, TILE_ROWS, operand_dtype, thread_count
-from mortice_attention_numba.flash import FINISHED, KEY_BLOCK, NO_WINDOW, SHARES, Job, attend
+from mortice.plugin import AttentionBatch, AttentionLayer, AttentionSpec, KernelLimits
+from mortice.plugin.memory import torch_dtype
+from mortice.plugin.simd import ELEMENTS, PANEL, operand_dtype, thread_count
+from mortice_attention_numba.flash import Job, attend, scratch_bytes
+from mortice_attention_numba.softmax import STATE_EXTRA
+from mortice_attention_numba.tasks import FINISHED, NO_WINDOW, TASK_WORDS, divide
 
-BLOCK_ROWS = 96
+BLOCK_ROWS = 192
 TASKS_PER_THREAD = 4
 """With fewer tasks than this, threads would wait for each other, so the keys are shared out too."""
-MIN_SHARE_KEYS = 64
+MIN_SHARE_KEYS = 128
 
 
 class NumbaKernel:
-    def __init__(self, spec: AttentionSpec) -> None:
-        self._spec, self._threads = spec, thread_count()
-        dtype = torch_dtype(spec.dtype)
-        self._elements = ELEMENTS[dtype], ELEMENTS[operand_dtype(dtype)]
-        self._block_queries = TILE_ROWS * max(1, BLOCK_ROWS // (TILE_ROWS * spec.group_size))
-        rows, width = self._block_queries * spec.group_size, -(-spec.head_dim // PANEL) * PANEL
+    def __init__(self, spec: AttentionSpec, limits: KernelLimits) -> None:
+        self._spec, self._threads, group = spec, thread_count(), spec.group_size
+        dtype, window = torch_dtype(spec.dtype), spec.window or NO_WINDOW
+        self._block_queries = 8 * max(1, BLOCK_ROWS // (8 * group))
+        rows, width = self._block_queries * group, -(-spec.head_dim // PANEL) * PANEL
         self._max_shares = 2 * TASKS_PER_THREAD * self._threads
-        scratch_floats = 2 * TILE_ROWS * KEY_BLOCK + PANEL * PANEL + rows * width
-        self._scratch = lazy_zeros((self._threads, scratch_floats), torch.float32, "cpu")
-        self._states = lazy_zeros((self._max_shares, rows, width + LANES), torch.float32, "cpu")
-        self._counters = np.zeros(FINISHED + self._max_shares, np.int64)
+        blocks = limits.max_sequences + limits.max_tokens // self._block_queries
+        most_tasks = max(blocks * spec.num_kv_heads, self._max_shares)
+        self._memory = scratch, states, tasks, bundles, counters = (
+            torch.zeros(self._threads, scratch_bytes(rows, width), dtype=torch.uint8),
+            torch.empty(self._max_shares, rows, width + STATE_EXTRA),
+            torch.empty(most_tasks, TASK_WORDS, dtype=torch.int64),
+            torch.zeros(most_tasks + 1, dtype=torch.int64),
+            torch.zeros(FINISHED + self._max_shares, dtype=torch.int64),
+        )
+        self._shape = self._threads, spec.num_kv_heads, group, window, spec.causal, self._block_queries
+        self._division = tasks.data_ptr(), bundles.data_ptr(), counters.data_ptr()
         self._fixed = (
-            *self._elements, spec.num_heads, spec.num_kv_heads, spec.head_dim, spec.page_size,
-            float(spec.scale), float(spec.soft_cap or 0), spec.window or NO_WINDOW, spec.causal,
-            self._block_queries, width,
-            self._scratch.data_ptr(), 4 * scratch_floats, self._states.data_ptr(), self._counters.ctypes.data,
+            ELEMENTS[dtype], ELEMENTS[operand_dtype(dtype)], spec.num_heads, spec.num_kv_heads, group,
+            spec.head_dim, spec.page_size, float(spec.scale), float(spec.soft_cap or 0), window, spec.causal,
+            rows, width, scratch.data_ptr(), scratch.shape[1], states.data_ptr(), *self._division,
         )  # fmt: skip
-        # An empty step compiles the kernel, or loads it from the cache.
-        self._planned = (*self._fixed, *[0] * (len(Job._fields) + len(self._elements) - len(self._fixed)))
-        attend(1, *self._planned)
+        # An empty step compiles the kernels, or loads them from the cache.
+        divide(1, *self._shape, 0, 0, 0, 1, *self._division)
+        attend(1, *self._fixed, *[0] * (2 + len(Job._fields) - len(self._fixed)))
 
     def plan(self, batch: AttentionBatch) -> None:
-        self._batch = batch  # keeps the tensors alive
-        self._counters[SHARES] = self._shares(batch)  # not an argument, since a replay keeps those
-        table = batch.page_table
-        self._planned = (
-            *self._fixed, len(batch.host_kv_lengths), batch.query_offsets.data_ptr(),
-            batch.kv_lengths.data_ptr(), table.data_ptr(), table.stride(0),
-        )  # fmt: skip
+        self._table = batch.page_table
+        listed = len(batch.host_kv_lengths), batch.query_offsets.data_ptr(), batch.kv_lengths.data_ptr()
+        divide(1, *self._shape, *listed, self._shares(batch), *self._division)
 
     def _shares(self, batch: AttentionBatch) -> int:
         """Into how many parts each task's keys are cut, so that the parts go evenly into the threads."""
@@ -69,9 +71,10 @@ class NumbaKernel:
         out: Tensor,
         lse: Tensor | None = None,
     ) -> None:
-        slopes, sinks = layer.alibi_slopes, layer.sinks
+        slopes, sinks, table = layer.alibi_slopes, layer.sinks, self._table
         attend(
-            self._threads, *self._planned, q.data_ptr(), q.stride(0), k_cache.data_ptr(), v_cache.data_ptr(),
+            self._threads, *self._fixed, table.data_ptr(), table.stride(0),
+            q.data_ptr(), q.stride(0), k_cache.data_ptr(), v_cache.data_ptr(),
             0 if slopes is None else slopes.data_ptr(), 0 if sinks is None else sinks.data_ptr(),
             out.data_ptr(), 0 if lse is None else lse.data_ptr(),
         )  # fmt: skip

@@ -73,8 +73,11 @@ def _rotate(out: Pointer, x: Pointer, angles: Pointer, half: int) -> None:
 
 @compiled
 def _scatter(out: Pointer, stride: int, x: Pointer, size: int) -> None:
-    for i in range(size):
-        out[i * stride] = x[i]
+    if stride == 1:
+        copy(out, x, size)
+    else:
+        for i in range(size):
+            out[i * stride] = x[i]
 
 
 @threaded
@@ -100,9 +103,7 @@ def rope_and_cache(
             else:
                 copy(x, wide, head_dim)
         page, slot = divmod(pointer(slots, I32)[token], page_size)
-        keys, values = (k_cache, k_strides, heads), (v_cache, v_strides, heads + kv_heads)
-        # A first write faults a whole huge page in, so neighbouring threads start on different ones.
-        for cache, strides, first in (values, keys) if thread % 2 else (keys, values):
+        for cache, strides, first in (k_cache, k_strides, heads), (v_cache, v_strides, heads + kv_heads):
             for head in range(kv_heads):
                 place = pointer(cache, element) + (page * strides[0] + slot * strides[1] + head * strides[2])
                 _scatter(place, strides[3], row + (first + head) * head_dim, head_dim)

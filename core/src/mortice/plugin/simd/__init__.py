@@ -3,8 +3,8 @@
 Everything compiles for any x86-64 or Arm processor, and uses the widest instructions found.
 """
 
-from mortice.plugin.simd.codes import load_field, load_masked_floats, look_up, prefetch, store_steps
-from mortice.plugin.simd.compiling import compiled
+from mortice.plugin.simd.codes import load_field, load_masked_floats, look_up
+from mortice.plugin.simd.compiling import compiled, inlined
 from mortice.plugin.simd.host import LANES, PANEL, TILE_ROWS
 from mortice.plugin.simd.kernels import threaded
 from mortice.plugin.simd.pointers import (
@@ -16,16 +16,19 @@ from mortice.plugin.simd.pointers import (
     Pointer,
     operand_dtype,
     pointer,
+    prefetch,
+    size_of,
     stack_floats,
     take_ticket,
 )
 from mortice.plugin.simd.threads import thread_count
-from mortice.plugin.simd.tiles import multiply, multiply_packed
+from mortice.plugin.simd.tiles import copy_steps, multiply, multiply_packed, store_steps
 from mortice.plugin.simd.vectors import (
     LOG2_E,
     Vector,
     broadcast,
     exp2,
+    exp2_for,
     if_at_least,
     lane_max,
     lane_numbers,
@@ -50,8 +53,11 @@ __all__ = [
     "Vector",
     "broadcast",
     "compiled",
+    "copy_steps",
     "exp2",
+    "exp2_for",
     "if_at_least",
+    "inlined",
     "lane_max",
     "lane_numbers",
     "lane_sum",
@@ -66,6 +72,7 @@ __all__ = [
     "pointer",
     "prefetch",
     "sigmoid",
+    "size_of",
     "stack_floats",
     "store",
     "store_steps",

@@ -74,32 +74,3 @@ def _look_up_by_halves(builder: Any, table: Any, codes: Any) -> Any:
     low, high = map(among, halves(table))
     is_high = builder.icmp_signed("<", builder.shl(codes, emit.constant(WORDS, 28)), emit.constant(WORDS, 0))
     return builder.select(is_high, high, low)
-
-
-@intrinsic
-def store_steps(_: Any, panel: Any, column: Any, first: Any, second: Any) -> Any:
-    """`store_steps(b, column, first, second)` writes two steps of a packed `b` of `operand_dtype`."""
-
-    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address, column, *vectors = arguments
-        first, second = (emit.narrow(builder, vector, panel.dtype) for vector in vectors)
-        if panel.dtype == emit.BFLOAT16:
-            woven = emit.shuffle(
-                builder, first, second, [i + half for i in range(LANES) for half in (0, LANES)]
-            )
-            emit.write(builder, builder.gep(address, [builder.add(column, column)]), woven)
-        else:
-            emit.write(builder, builder.gep(address, [column]), first)
-            emit.write(builder, builder.gep(address, [builder.add(column, emit.I64(2 * LANES))]), second)
-
-    return types.void(panel, types.int64, VECTOR, VECTOR), lower
-
-
-@intrinsic
-def prefetch(_: Any, address: Any) -> Any:
-    """Start fetching a line into the L2 cache."""
-
-    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        emit.prefetch(builder, arguments[0], 2)
-
-    return types.void(address), lower

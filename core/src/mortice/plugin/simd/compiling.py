@@ -14,11 +14,16 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def compiled(function: Callable[P, R]) -> Callable[P, R]:
+def compiled(function: Callable[P, R], **options: bool) -> Callable[P, R]:
     """Compile a function that kernels call."""
-    options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    dispatcher: Callable[P, R] = numba.njit(**options)(function)
+    compiler = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)
+    dispatcher: Callable[P, R] = compiler(function)
     return dispatcher
+
+
+def inlined(function: Callable[P, R]) -> Callable[P, R]:
+    """The same, with no call. A call passes a named tuple field by field, which can be slow."""
+    return compiled(function, forceinline=True)
 
 
 def cached(compiler: Callable[..., Any], function: Any, name: str, *folders: Path, **bindings: Any) -> Any:

@@ -49,6 +49,18 @@ def pointer(_: Any, address: Any, element: Any) -> Any:
     return PointerType(element)(types.int64, element), emit
 
 
+@intrinsic
+def size_of(_: Any, element: Any) -> Any:
+    """In bytes."""
+    return types.int64(element), lambda *_: ir.I64(element.bitwidth // 8)
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """Start fetching a line into the L2 cache."""
+    return types.void(address), lambda context, builder, signature, values: ir.prefetch(builder, values[0], 2)
+
+
 def stack_floats(count: int) -> Any:
     """Make a function that gives its caller room for `count` float32 numbers, until the caller returns."""
 

@@ -63,17 +63,20 @@ def _larger(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", b, a), b, a)
 
 
-def _exp2(builder: Any, x: Any) -> Any:
+_EXACT_SERIES = [math.log(2) ** n / math.factorial(n) for n in range(7)]
+_ROUGH_SERIES = [0.99992807, 0.69326099, 0.24261112, 0.05517166]
+"""Within 8e-5 from -0.5 to 0.5, which is a fiftieth of bfloat16's rounding."""
+
+
+def _exp2(builder: Any, x: Any, terms: list[float] = _EXACT_SERIES) -> Any:
     x = _larger(builder, x, constant(FLOATS, -127.0))
     # Adding 1.5 × 2^23 leaves the nearest integer in the low bits, and with 127 it is the exponent field.
     shift = constant(FLOATS, 1.5 * 2**23 + 127)
     shifted = builder.fadd(x, shift)
     fraction = builder.fsub(x, builder.fsub(shifted, shift))
-    series = constant(FLOATS, math.log(2) ** 6 / math.factorial(6))
-    for n in range(5, -1, -1):
-        series = emit.multiply_add(
-            builder, series, fraction, constant(FLOATS, math.log(2) ** n / math.factorial(n))
-        )
+    series = constant(FLOATS, terms[-1])
+    for term in reversed(terms[:-1]):
+        series = emit.multiply_add(builder, series, fraction, constant(FLOATS, term))
     power = builder.shl(builder.bitcast(shifted, WORDS), constant(WORDS, 23))
     return builder.fmul(series, builder.bitcast(power, FLOATS))
 
@@ -120,6 +123,15 @@ def if_at_least(_: Any, x: Any, floor: Any, then: Any, otherwise: Any) -> Any:
 def exp2(_: Any, x: Any) -> Any:
     """Within 3e-7 for x up to 127. It is exactly 0 from -127 down, and keeps NaN."""
     return VECTOR(x), _lowering(_exp2)
+
+
+@intrinsic
+def exp2_for(_: Any, target: Any, x: Any) -> Any:
+    """`exp2_for(pointer, x)` is `exp2(x)`, as exact as it needs to be to be stored there."""
+    terms = _ROUGH_SERIES if target.dtype == emit.BFLOAT16 else _EXACT_SERIES
+    return VECTOR(target, VECTOR), lambda context, builder, signature, values: _exp2(
+        builder, values[1], terms
+    )
 
 
 @intrinsic
