@@ -47,8 +47,7 @@ KEY_BLOCK = 512
 ROW_STRIDE = KEY_BLOCK + PANEL
 """Of scores and weights. Padded, so that rows do not share cache sets."""
 FEW_ROWS = 2 * TILE_ROWS
-AHEAD = 1
-LISTED_PANELS = 2 * KEY_BLOCK // PANEL + 16
+LISTED_PANELS = 4 * KEY_BLOCK // PANEL + 8
 
 
 class Job(NamedTuple):
@@ -88,7 +87,7 @@ class _Room(NamedTuple):
     """One thread's scratch."""
 
     panels: Pointer
-    """The addresses of a block's keys, then of its values, then of the two panels that come next."""
+    """The addresses of a block's keys, then of its values, and then likewise of the block that comes next."""
     positions: Pointer
     scores: Pointer
     weights: Pointer
@@ -182,7 +181,7 @@ def _pack(job: Job, task: Task, room: _Room, block: int, count: int, element: El
 def _soften(
     job: Job, task: Task, room: _Room, states: Pointer, top: int, rows: int, keys: tuple[int, int]
 ) -> None:
-    """Turn a tile's scores into weights. Each loop's rows are independent, and so overlap in the processor."""
+    """Turn a tile's scores into weights. A loop's rows are independent, so they overlap in the processor."""
     start, count, stride = keys[0], keys[1] - keys[0], job.width + STATE_EXTRA
     bent = job.soft_cap != 0 or job.slopes != 0 or job.scale <= 0
     factor = LOG2_E if bent else job.scale * LOG2_E
@@ -201,62 +200,68 @@ def _soften(
 
 
 @inlined
-def _attend_block(
-    job: Job, task: Task, room: _Room, states: Pointer, block: int, count: int, element: Element
+def _span(job: Job, task: Task, room: _Room, top: int, rows: int, block: int, count: int) -> tuple[int, int]:
+    """The keys of a block that some row of a tile sees."""
+    first = max(0, _visible(job, task, room.positions[top])[0] - block)
+    return first, min(count * PANEL, _visible(job, task, room.positions[top + rows - 1])[1] - block)
+
+
+@inlined
+def _attend_packed(
+    job: Job, task: Task, room: _Room, states: Pointer, block: int, counts: tuple[int, int], element: Element
 ) -> None:
+    """The tiles share the fetch of the next block. `counts` has this one's panels and that one's."""
     dim, width, stride, all_rows = job.head_dim, job.width, job.width + STATE_EXTRA, task.queries * job.group
-    packed = all_rows > FEW_ROWS or dim != width
-    if packed:
-        _pack(job, task, room, block, count, element)
+    (count, coming), depth = counts, dim + dim % 2
+    step = -(-PANEL // -(-all_rows // TILE_ROWS))
+    _pack(job, task, room, block, count, element)
     for top in range(0, all_rows, TILE_ROWS):
         rows = min(TILE_ROWS, all_rows - top)
-        first = max(block, _visible(job, task, room.positions[top])[0]) - block
-        end = min(count * PANEL, _visible(job, task, room.positions[top + rows - 1])[1] - block)
+        first, end = _span(job, task, room, top, rows, block, count)
+        if first >= end:
+            continue
+        low, high, fetched = first // PANEL, (end + PANEL - 1) // PANEL, top // TILE_ROWS * step * dim
+        q, own = room.queries + top * width, states + top * stride
+        for panel in range(low, high):
+            c, b = room.scores + (panel - low) * PANEL, room.keys + panel * width * PANEL
+            listed = room.panels + (2 * count + panel)
+            keys, values = pointer(listed[0], element) + fetched, pointer(listed[coming], element) + fetched
+            multiply_packed(rows, c, ROW_STRIDE, q, width, b, PANEL, depth, False, keys, values, step)
+        _soften(job, task, room, own, top, rows, (block + low * PANEL, block + high * PANEL))
+        a, seen = room.weights, end + end % 2 - low * PANEL
+        for column in range(0, dim, PANEL):
+            b = room.values + (column * KEY_BLOCK + low * PANEL * PANEL)
+            multiply_packed(rows, own + column, stride, a, ROW_STRIDE, b, PANEL, seen, True, None, None, 0)
+
+
+@inlined
+def _attend_in_place(
+    job: Job, task: Task, room: _Room, states: Pointer, block: int, count: int, element: Element
+) -> None:
+    """Short runs of memory come fastest in twos: half of the next panel, and half of the one after."""
+    dim, stride, all_rows = job.head_dim, job.width + STATE_EXTRA, task.queries * job.group
+    for top in range(0, all_rows, TILE_ROWS):
+        rows = min(TILE_ROWS, all_rows - top)
+        first, end = _span(job, task, room, top, rows, block, count)
         if first >= end:
             continue
         low, high = first // PANEL, (end + PANEL - 1) // PANEL
-        q, own = room.queries + top * width, states + top * stride
-
-        # Short runs of memory arrive fastest two at a time: half of the next panel, and half of the one after.
+        q, own = room.queries + top * dim, states + top * stride
         for panel in range(low, high):
-            scores = room.scores + (panel - low) * PANEL
-            if packed:
-                b = room.keys + panel * width * PANEL
-                multiply_packed(
-                    rows, scores, ROW_STRIDE, q, width, b, PANEL, dim + dim % 2, False, None, None, 0
-                )
-            else:
-                keys, further = (
-                    pointer(room.panels[panel], element),
-                    pointer(room.panels[panel + AHEAD + 1], element),
-                )
-                ahead = pointer(room.panels[panel + AHEAD], element) + LANES * dim
-                multiply(
-                    rows, scores, ROW_STRIDE, q, width, keys, job.page_size, dim, False, ahead, further, LANES
-                )
+            c, listed = room.scores + (panel - low) * PANEL, room.panels + panel
+            ahead, further = pointer(listed[1], element) + LANES * dim, pointer(listed[2], element)
+            b = pointer(listed[0], element)
+            multiply(rows, c, ROW_STRIDE, q, dim, b, job.page_size, dim, False, ahead, further, LANES)
         _soften(job, task, room, own, top, rows, (block + low * PANEL, block + high * PANEL))
-
-        if packed:
-            for column in range(0, dim, PANEL):
-                b, depth = (
-                    room.values + (column * KEY_BLOCK + low * PANEL * PANEL),
-                    (end + 1 & -2) - low * PANEL,
-                )
-                multiply_packed(
-                    rows, own + column, stride, room.weights, ROW_STRIDE, b, PANEL, depth, True, None, None, 0
-                )
-            continue
         for panel in range(low, high):  # only keys that some row sees: any other value may be NaN
             skip, listed = max(first - panel * PANEL, 0), room.panels + (count + panel)
-            a, depth = room.weights + ((panel - low) * PANEL + skip), min(end - panel * PANEL, PANEL) - skip
+            a, seen = room.weights + ((panel - low) * PANEL + skip), min(end - panel * PANEL, PANEL) - skip
             for column in range(0, dim, PANEL):
-                values = pointer(listed[0], element) + (skip * dim + column)
-                ahead = pointer(listed[AHEAD], element) + LANES * (dim + column)
-                further = pointer(listed[AHEAD + 1], element) + LANES * column
-                multiply(
-                    rows, own + column, stride, a, ROW_STRIDE, values, dim, depth, True, ahead, further, LANES
-                )
-                for line in range(depth * LANES, PANEL * LANES, PANEL):  # what a last, short panel leaves
+                b = pointer(listed[0], element) + (skip * dim + column)
+                ahead = pointer(listed[1], element) + LANES * (dim + column)
+                further = pointer(listed[2], element) + LANES * column
+                multiply(rows, own + column, stride, a, ROW_STRIDE, b, dim, seen, True, ahead, further, LANES)
+                for line in range(seen * LANES, PANEL * LANES, PANEL):  # what a last, short panel leaves
                     prefetch(ahead + line)
                     prefetch(further + line)
 
@@ -264,16 +269,20 @@ def _attend_block(
 @inlined
 def _attend(job: Job, task: Task, following: Task, room: _Room, states: Pointer, element: Element) -> None:
     _begin(job, task, room, states, element)
+    packed = task.queries * job.group > FEW_ROWS or job.head_dim != job.width
     for block in range(task.start, task.stop, KEY_BLOCK):
-        count = min(KEY_BLOCK, task.stop - block) // PANEL
+        end = min(block + KEY_BLOCK, task.stop)
+        after, start = (task, end) if end < task.stop else (following, following.start)
+        count, coming = (
+            (end - block) // PANEL,
+            min(KEY_BLOCK if packed else 2 * PANEL, after.stop - start) // PANEL,
+        )
         _list_panels(job, task, block, count, element, room.panels)
-        after, start = (
-            (task, block + KEY_BLOCK) if block + KEY_BLOCK < task.stop else (following, following.start)
-        )
-        _list_panels(
-            job, after, start, min(AHEAD + 1, (after.stop - start) // PANEL), element, room.panels + 2 * count
-        )
-        _attend_block(job, task, room, states, block, count, element)
+        _list_panels(job, after, start, coming, element, room.panels + 2 * count)
+        if packed:
+            _attend_packed(job, task, room, states, block, (count, coming), element)
+        else:
+            _attend_in_place(job, task, room, states, block, count, element)
 
 
 @inlined
@@ -299,10 +308,9 @@ def attend(thread: int, threads: int, element: Element, operand: Element, *field
     state_size = job.block_rows * (job.width + STATE_EXTRA)
     while bundle < bundles:
         for index in range(ends[bundle], ends[bundle + 1]):
-            task, following = (
-                task_at(job.tasks, index),
-                task_at(job.tasks, min(index + 1, ends[bundle + 1] - 1)),
-            )
+            # After its bundle, a thread most likely gets the one that keeps it in turn.
+            after = index + 1 if index + 1 < ends[bundle + 1] else ends[min(bundle + threads, bundles - 1)]
+            task, following = task_at(job.tasks, index), task_at(job.tasks, after)
             states = pointer(job.states, F32) + (thread if shares == 1 else task.number * shares) * state_size
             _attend(job, task, following, room, states + task.share * state_size, element)
             if shares > 1:

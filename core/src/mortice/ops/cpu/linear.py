@@ -17,10 +17,13 @@ from mortice.plugin.simd import (
     Pointer,
     Vector,
     compiled,
+    inlined,
     load,
     multiply_packed,
     pointer,
+    prefetch_to_write,
     sigmoid,
+    size_of,
     stack_floats,
     store,
     threaded,
@@ -79,6 +82,29 @@ def blocking(job: Job, depth: int) -> tuple[int, int, int]:
     return -(-job.rows // (blocks * TILE_ROWS)) * TILE_ROWS, stride, panels
 
 
+@inlined
+def tiling(rows: int) -> tuple[int, int, int]:
+    """How many tiles, the least height, and how many have a row more. A low tile waits on its own sums."""
+    tiles = -(-rows // TILE_ROWS)
+    return tiles, rows // tiles, rows % tiles
+
+
+@inlined
+def tile_rows(tile: int, least: int, taller: int) -> tuple[int, int]:
+    return tile * least + min(tile, taller), least + (tile < taller)
+
+
+@inlined
+def expect(job: Job, element: Element, top: int, rows: int, panel: int) -> None:
+    """Fetch where a tile's results go while they are computed. Another core may have those lines."""
+    size = 4 if job.wide_out else size_of(element)
+    for row in range(top, top + rows):
+        place = pointer(job.out + (row * job.outputs + panel * (LANES if job.gated else PANEL)) * size, F32)
+        prefetch_to_write(place)
+        if job.wide_out:
+            prefetch_to_write(place + LANES)
+
+
 @compiled
 def read_row(job: Job, element: Element, row: int, out: Pointer) -> None:
     if job.norm_weight:
@@ -88,7 +114,7 @@ def read_row(job: Job, element: Element, row: int, out: Pointer) -> None:
         copy(out, pointer(job.x, element) + row * job.inputs, job.inputs)
 
 
-@compiled
+@inlined
 def _activate(x: Vector, activation: int) -> Vector:
     if activation == 0:
         return x
@@ -96,7 +122,7 @@ def _activate(x: Vector, activation: int) -> Vector:
     return x * sigmoid(x if activation == 1 else x * (x * x * 0.044715 + 1) * 1.5957691216057308)
 
 
-@compiled
+@inlined
 def _write(job: Job, out: Pointer, sums: Pointer, top: int, rows: int, panel: int) -> None:
     column = panel * (LANES if job.gated else PANEL)
     left = job.outputs - column
@@ -113,7 +139,7 @@ def _write(job: Job, out: Pointer, sums: Pointer, top: int, rows: int, panel: in
             store(place + LANES, second + load(place + LANES, rest) if job.add else second, rest)
 
 
-@compiled
+@inlined
 def finish(job: Job, element: Element, sums: Pointer, top: int, rows: int, panel: int) -> None:
     if job.wide_out:
         _write(job, pointer(job.out, F32), sums, top, rows, panel)
@@ -128,30 +154,29 @@ def linear(thread: int, threads: int, element: Element, operand: Element, *field
     block_rows, stride, panels = blocking(job, depth)
     units = -(-job.rows // block_rows) * panels
     a, sums, prepared = pointer(job.scratch + thread * job.scratch_bytes, operand), tile_room(), -1
+    tiles = least = taller = share = fetched = 0
 
     for unit in range(units * thread // threads, units * (thread + 1) // threads):
         block, panel = divmod(unit, panels)
         top = block * block_rows
-        count = min(block_rows, job.rows - top)
         if block != prepared:
-            prepared = block
+            prepared, count = block, min(block_rows, job.rows - top)
+            tiles, least, taller = tiling(count)
+            share, fetched = depth * LANES // tiles, -(-LANES // tiles)
             for row in range(count):
                 read_row(job, element, top + row, a + row * stride)
                 a[row * stride + job.inputs] = 0
 
-        size, tiles = depth * PANEL, -(-count // TILE_ROWS)
+        size = depth * PANEL
         b = pointer(job.weight, element) + panel * size
         for tile in range(tiles):
             if tiles == 1:  # it waits on memory, and looks just ahead
                 ahead, apart, step = b + PREFETCH_ELEMENTS, PANEL, PANEL
             else:  # they share the fetch of the next panel
-                ahead, apart, step = (
-                    b + (size + depth * LANES * tile // tiles),
-                    depth * LANES,
-                    -(-LANES // tiles),
-                )
-            row = tile * TILE_ROWS
-            height, rows = min(TILE_ROWS, count - row), a + row * stride
+                ahead, apart, step = b + (size + tile * share), depth * LANES, fetched
+            row, height = tile_rows(tile, least, taller)
+            expect(job, element, top + row, height, panel)
+            rows = a + row * stride
             multiply_packed(
                 height, sums, PANEL, rows, stride, b, PANEL, depth, False, ahead, ahead + apart, step
             )

@@ -6,7 +6,7 @@ A few rows are multiplied by the codes as they are read. For more, each panel is
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from mortice.ops.cpu.linear import Job, blocking, finish, read_row, tile_room
+from mortice.ops.cpu.linear import Job, blocking, expect, finish, read_row, tile_room, tile_rows, tiling
 from mortice.ops.quantized import ZERO_MASK
 from mortice.plugin.simd import (
     F32,
@@ -193,7 +193,11 @@ def many_rows(thread: int, threads: int, element: Element, operand: Element, *fi
             _unpack_4(codes, table, words, b)
         else:
             _unpack_8(codes, table, words, b)
-        for row in range(0, count, TILE_ROWS):
-            height = min(TILE_ROWS, count - row)
-            multiply_packed(height, sums, PANEL, a + row * stride, stride, b, PANEL, depth, False, b, b, 0)
+        tiles, least, taller = tiling(count)
+        for tile in range(tiles):
+            row, height = tile_rows(tile, least, taller)
+            expect(job, element, top + row, height, panel)
+            multiply_packed(
+                height, sums, PANEL, a + row * stride, stride, b, PANEL, depth, False, None, None, 0
+            )
             finish(job, element, sums, top + row, height, panel)

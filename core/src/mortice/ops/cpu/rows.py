@@ -28,15 +28,19 @@ _head_room = stack_floats(MAX_HEAD_DIM)
 @compiled
 def normalise(out: Pointer, x: Pointer, size: int, weight: int, bias: int, eps: float, add: bool) -> None:
     """RMS norm, or layer norm if the address `bias` is not 0."""
-    sums, squares = broadcast(0), broadcast(0)
+    mean, sums, squares, more = 0.0, broadcast(0), broadcast(0), broadcast(0)
     if bias:
         for i in range(0, size, LANES):
             sums += load(x + i, size - i)
-    mean = lane_sum(sums) / size
-    for i in range(0, size, LANES):
-        centred = if_at_least(lane_numbers(), size - i, 0, load(x + i, size - i) - mean)
-        squares += centred * centred
-    scale = 1 / math.sqrt(lane_sum(squares) / size + eps)
+        mean = lane_sum(sums) / size
+        for i in range(0, size, LANES):
+            centred = if_at_least(lane_numbers(), size - i, 0, load(x + i, size - i) - mean)
+            squares += centred * centred
+    else:
+        for i in range(0, size, 2 * LANES):
+            low, high = load(x + i, size - i), load(x + (i + LANES), size - i - LANES)
+            squares, more = squares + low * low, more + high * high
+    scale = 1 / math.sqrt(lane_sum(squares + more) / size + eps)
     for i in range(0, size, LANES):
         y = (load(x + i, size - i) - mean) * scale * load(pointer(weight, F32) + i, size - i)
         if bias:

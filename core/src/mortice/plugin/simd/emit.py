@@ -69,10 +69,10 @@ def dot_pairs(builder: Any, total: Any, a: Any, b: Any) -> Any:
     return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *operands)
 
 
-def prefetch(builder: Any, pointer: Any, level: int) -> None:
-    """Fetch data for reading into the L1 or L2 cache."""
+def prefetch(builder: Any, pointer: Any, level: int, to_write: bool = False) -> None:
+    """Fetch data into the L1 or L2 cache."""
     byte = builder.bitcast(pointer, cgutils.voidptr_t)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), byte, I32(0), I32(4 - level), I32(1))
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), byte, I32(int(to_write)), I32(4 - level), I32(1))
 
 
 def _words(value: int) -> Any:

@@ -61,6 +61,13 @@ def prefetch(_: Any, address: Any) -> Any:
     return types.void(address), lambda context, builder, signature, values: ir.prefetch(builder, values[0], 2)
 
 
+@intrinsic
+def prefetch_to_write(_: Any, address: Any) -> Any:
+    return types.void(address), lambda context, builder, signature, values: ir.prefetch(
+        builder, values[0], 1, True
+    )
+
+
 def stack_floats(count: int) -> Any:
     """Make a function that gives its caller room for `count` float32 numbers, until the caller returns."""
 
