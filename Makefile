@@ -9,11 +9,11 @@ PACKAGES := core conformance $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml $(PACKAGES:%=%/pyproject.toml) plugins/adapter-test-requirements.txt
+.venv/installed: pyproject.toml $(PACKAGES:%=%/pyproject.toml) tests/requirements-no-deps.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "pip>=25.1"
 	$(BIN)/pip install --quiet --group dev $(PACKAGES:%=--editable %)
-	$(BIN)/pip install --quiet --no-deps --requirement plugins/adapter-test-requirements.txt
+	$(BIN)/pip install --quiet --no-deps --requirement tests/requirements-no-deps.txt
 	touch $@
 
 serve: install

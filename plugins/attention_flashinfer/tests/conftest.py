@@ -121,7 +121,7 @@ def flashinfer_modules(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FLASHINFER_WORKSPACE_BASE", str(tmp_path_factory.mktemp("flashinfer")))
         patch.setenv("FLASHINFER_CUDA_ARCH_LIST", "9.0")
-        pytest.importorskip("flashinfer", reason="not run: needs plugins/adapter-test-requirements.txt")
+        pytest.importorskip("flashinfer", reason="not run: needs tests/requirements-no-deps.txt")
         from mortice_attention_flashinfer import modules
     return modules
 

@@ -23,9 +23,7 @@ MIXED = [(1, 70), (33, 33), (1, 1), (1, 48), (5, 130), (2, 17)]
 @pytest.fixture(autouse=True)
 def calls(monkeypatch):
     """The inputs of every launch."""
-    fmha = pytest.importorskip(
-        "xformers.ops.fmha", reason="not run: needs plugins/adapter-test-requirements.txt"
-    )
+    fmha = pytest.importorskip("xformers.ops.fmha", reason="not run: needs tests/requirements-no-deps.txt")
     operator, apply, seen = fmha.cutlass.FwOp.OPERATOR, fmha.cutlass.FwOp.apply, []
 
     def checked_apply(inputs, needs_gradient):
