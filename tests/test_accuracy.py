@@ -82,7 +82,7 @@ class TestGreedyFloat32:
         ]
 
     def test_after_preemption(self, plugin):
-        with serve(plugin, kv_cache_tokens=768) as llm:
+        with serve(plugin, kv_cache_tokens=640) as llm:
             assert_greedy(llm.generate(PROMPTS, GREEDY))
             assert llm._frontend.supervisor.preemptions >= 5
 

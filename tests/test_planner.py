@@ -80,7 +80,7 @@ def test_llama_70b_on_four_3090s_fits_only_with_quantisation_counted():
     assert not wide["memory"]["fits"]
     assert "quantised weights" in wide["problems"][0]
     assert narrow["memory"]["fits"]
-    assert 8192 < narrow["max_model_len"] < 131072
+    assert narrow["max_model_len"] == narrow["memory"]["cache_tokens"] == pytest.approx(7400, rel=0.05)
     assert narrow["attention"][0]["window"] is None
     assert narrow["servable"]
 

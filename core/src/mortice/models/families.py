@@ -34,9 +34,9 @@ def _rope(config: Any, head_dim: int, layer_type: str | None = None) -> Rope:
         raise ValueError("RoPE over part of a head is not supported")
     if kind == "default":
         # In float32 at each step, as the model was trained.
-        powers = float(parameters["rope_theta"]) ** (np.arange(0, turned, 2, np.float32) / turned).astype(
-            float
-        )
+        powers = float(parameters["rope_theta"]) ** (
+            np.arange(0, turned, 2, dtype=np.float32) / turned
+        ).astype(float)
         return Rope(tuple((1 / powers.astype(np.float32)).tolist()))
     if kind not in ("linear", "llama3", "yarn", "longrope"):
         raise ValueError(f"RoPE scaling of type {kind!r} is not supported")
