@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import tiny
-from live import refusal
+from live import refusal, serving
 from mortice import LLM, MorticeError, RequestError, SamplingParams
 from mortice.settings import Settings
 
@@ -133,3 +133,15 @@ def test_declarations_and_help_load_no_heavy_library():
         "assert not {'torch', 'numpy', 'numba', 'triton', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
+
+
+def test_the_server_s_front_does_without_torch(tmp_path):
+    tiny.make(tmp_path, "llama-biased")  # its scaled RoPE is described by a process that has torch
+    with serving(tmp_path, tmp_path) as server:
+        chat = [{"role": "user", "content": "a"}]
+        assert server.client.chat.completions.create(model="tiny", messages=chat, max_tokens=2).choices
+        front = psutil.Process(server.process.pid)
+        assert not [one.path for one in front.memory_maps() if "libtorch" in one.path]
+        assert front.children() == [server.engine]
+    _edit_config(num_key_value_heads=4)(tmp_path)
+    assert "4 KV heads do not divide" in refusal("serve", tmp_path, "--port", 0)

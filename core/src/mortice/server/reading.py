@@ -2,10 +2,11 @@
 
 import json
 import os
+import pickle
+import signal
+import subprocess
 import sys
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
-from multiprocessing import get_context
+from contextlib import redirect_stdout, suppress
 
 from mortice.errors import MorticeError
 from mortice.planning.facts import ModelFacts
@@ -33,8 +34,7 @@ def read_model(settings: Settings, own_process: bool) -> tuple[Launcher, Admissi
     except MorticeError:
         if not lean:
             raise
-        with ProcessPoolExecutor(1, get_context("spawn")) as child:  # scaled RoPE needs torch, for one
-            facts = child.submit(_facts, checkpoint, settings).result()
+        facts = _facts_from_a_child(checkpoint, settings)
     loaded = checkpoint.tokenizer()
     images = checkpoint.images(registry.families[facts.family], config, loaded)
     tokenizer = None if loaded is None else Tokenizer(loaded, template, images)
@@ -64,5 +64,29 @@ def _import_transformers_without_torch() -> None:
             del sys.modules["torch"]
 
 
-def _facts(checkpoint: Checkpoint, settings: Settings) -> ModelFacts:
-    return ModelFacts.read(checkpoint.config(), Registry(settings.plugins))
+def _facts_from_a_child(checkpoint: Checkpoint, settings: Settings) -> ModelFacts:
+    """For a description that needs torch after all, as scaled RoPE and the fallback do."""
+    command, question = [sys.executable, "-P", "-m", __name__], pickle.dumps((checkpoint, settings.plugins))
+    done = subprocess.run(command, input=question, stdout=subprocess.PIPE, process_group=0)
+    if done.returncode:
+        raise MorticeError(f"The process that read the config ended with status {done.returncode}.")
+    answer: ModelFacts | MorticeError = pickle.loads(done.stdout)
+    if isinstance(answer, MorticeError):
+        raise answer
+    return answer
+
+
+def _answer() -> None:
+    checkpoint, plugins = pickle.load(sys.stdin.buffer)
+    answer: ModelFacts | MorticeError
+    try:
+        with redirect_stdout(sys.stderr):
+            answer = ModelFacts.read(checkpoint.config(), Registry(plugins))
+    except MorticeError as error:
+        answer = error
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly if the front was interrupted
+    pickle.dump(answer, sys.stdout.buffer)
+
+
+if __name__ == "__main__":
+    _answer()
