@@ -76,7 +76,8 @@ def test_a_family_may_build_its_own_model(tmp_path, monkeypatch):
         "    facts, ops = ModelFacts('granite', description, None, None), TorchOps(dtype, device)\n"
         "    class Halved(Decoder):\n"
         "        def logits(self, hidden): return super().logits(hidden) / 2\n"
-        "    return Halved(LayerReader(facts, None, weights, ops, Shard.of(description, 0, 1)), ops, Ranks())\n"
+        "    reader = LayerReader(facts, None, weights, ops, Shard.of(description, 0, 1))\n"
+        "    return Halved(reader, ops, Ranks())\n"
         "@hookimpl\n"
         "def mortice_model_families(): return [ModelFamily(name='granite', describe=_llama, build=build)]\n"
     )

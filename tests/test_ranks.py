@@ -85,7 +85,7 @@ def test_a_stand_in_for_llama_70b_quantised_as_it_loads(tmp_path):
 
 @pytest.mark.parametrize(
     ("shape", "size"),
-    [(EIGHT_HEADS, 2), pytest.param(stand_in(56, 8), 8, marks=slow)],
+    [(EIGHT_HEADS, 2), pytest.param(stand_in(56, 8, hidden_size=112), 8, marks=slow)],
     ids=["2", "llava-34b"],
 )
 def test_an_image_model_s_decoder(tmp_path, monkeypatch, shape, size):
