@@ -105,7 +105,8 @@ class Engine:
         launched = self.runner.sample(computed)
         progress += self._retire()
         self._in_flight = launched
-        return progress if self.overlap and not guesses else progress + self._retire()
+        guessed = guesses and any(chunk.guess is not None for chunk in step)
+        return progress if self.overlap and not guessed else progress + self._retire()
 
     def _guess(self) -> dict[Sequence, list[int]]:
         return self.speculator.guess(self.scheduler.running) if self.speculator else {}

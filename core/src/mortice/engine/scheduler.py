@@ -37,6 +37,8 @@ class Scheduler:
         self._live: dict[int, Sequence] = {}
         self._arrivals = count()
         self._steps_in_flight = 0
+        self._too_few_pages = -1
+        """How many were available when admission stopped for want of them, until a request comes or goes."""
 
     @property
     def idle(self) -> bool:
@@ -48,6 +50,7 @@ class Scheduler:
             sequence.hash_full_pages()
         self._live[request.id] = sequence
         self.waiting.append(sequence)
+        self._too_few_pages = -1
         return sequence
 
     def abort(self, request_id: int) -> None:
@@ -94,18 +97,20 @@ class Scheduler:
         return step
 
     def _admit(self, budget: int) -> list[Chunk]:
-        if not budget:
+        step, pool, passed_over = [], self.pool, False
+        if not budget or pool.available <= self._too_few_pages:  # looking prompts up takes time
             return []
-        step, pool = [], self.pool
         coming = {digest for other in self.running for digest in other.hashes[other.holding.published :]}
         for sequence in self._policy.admission_order(self.waiting):
             cached = sequence.cached_pages()
             hits, length = len(cached[0]), sequence.length
             if hits < min(len(sequence.hashes), sequence.reusable_pages) and sequence.hashes[hits] in coming:
-                continue  # another sequence is computing this prefix, and will share it
+                passed_over = True  # another sequence is computing this prefix, and will share it
+                continue
             # Some pages stay spare, or the next page that any sequence needs would undo this admission.
             spare = len(self.running) * len(cached) // 2
             if pool.needed(cached, length, self._max_tokens) + spare > pool.available:
+                self._too_few_pages = -1 if passed_over else pool.available
                 break
             start = hits * pool.page_size
             size = min(length - start, budget)
@@ -185,7 +190,7 @@ class Scheduler:
         insort(self.waiting, sequence, key=lambda other: other.arrival)
 
     def _end(self, sequence: Sequence) -> None:
-        sequence.ended = True
+        sequence.ended, self._too_few_pages = True, -1
         del self._live[sequence.request.id]
         if sequence.row < 0:
             self.waiting.remove(sequence)
@@ -199,6 +204,7 @@ class Scheduler:
         if sequence.not_finite:
             self._wipe(sequence.holding.unpublished())
         sequence.holding.release()
+        self._too_few_pages = -1
         self._free_rows.append(sequence.row)
         del sequence.holding
         sequence.row, sequence.computed = -1, 0

@@ -81,16 +81,13 @@ class Speculator:
 
     def guess(self, running: list[Sequence]) -> dict[Sequence, list[int]]:
         guesses = {}
+        if any(sequence.computed < sequence.length - 1 for sequence in running):
+            return {}  # a step with a prompt in it takes none
         for sequence in running:
             cost = self.row + self.key * sequence.computed
             needed = max(self.least_chance, MARGIN * cost / (cost + self.weights / len(running)))
             # Penalty counts and grammars would have to be wound back after a wrong guess.
-            if (
-                needed >= 1
-                or sequence.adjusted
-                or sequence.grammar
-                or sequence.computed < sequence.length - 1
-            ):
+            if needed >= 1 or sequence.adjusted or sequence.grammar:
                 continue
             sequence.guesser = sequence.guesser or Guesser(sequence.tokens)
             tokens = []

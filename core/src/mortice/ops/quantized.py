@@ -8,7 +8,7 @@ from torch import Tensor
 from mortice.planning.quantization import GROUP_SIZES
 
 PANEL = 32
-"""Outputs that lie side by side in the packed form."""
+"""Outputs that lie side by side in the packed form, as many as the CPU's tile has columns."""
 ZERO_MASK = 0xFF
 
 
