@@ -182,6 +182,15 @@ class Settings(BaseSettings):
         from_file = {key.lower().replace("-", "_"): value for key, value in table.items()}
         return init_settings, env_settings, InitSettingsSource(settings_cls, from_file)
 
+    @property
+    def served_name(self) -> str:
+        return self.served_model_name or self.model
+
+    @property
+    def allowed_origins(self) -> list[str]:
+        """As browsers write them."""
+        return [origin.lower().rstrip("/") for origin in self.cors_origins]
+
     def options_by_plugin(self) -> dict[str, dict[str, str]]:
         options: dict[str, dict[str, str]] = {}
         for option in self.plugin_options:

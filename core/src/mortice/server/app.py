@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import logging
 import socket
 
 import uvicorn
@@ -10,6 +9,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
+from mortice.server import logs
 from mortice.server.api import anthropic, openai, operations, sglang, tgi
 from mortice.server.api.guards import Guards
 from mortice.server.api.routing import mount
@@ -18,7 +18,6 @@ from mortice.server.process import EngineProcess
 from mortice.server.service import Service
 from mortice.settings import Settings
 
-log = logging.getLogger("mortice")
 DRAIN_SECONDS = 30
 UNREAD_SECONDS = 60
 ROUTES = [route for module in (openai, anthropic, tgi, sglang, operations) for route in module.dialect.routes]
@@ -34,7 +33,7 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
     if settings.cors_origins:  # outside the guards, since a browser's preflight carries no key
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=[origin.lower().rstrip("/") for origin in settings.cors_origins],
+            allow_origins=settings.allowed_origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
             expose_headers=["X-Request-Id", "Retry-After"],
@@ -56,7 +55,7 @@ def drop_stalled_readers(listener: socket.socket) -> None:
 
 async def serve(settings: Settings, listener: socket.socket, process: EngineProcess) -> None:
     """Serve until a signal says to stop, or raise what made the engine give up."""
-    service = Service(settings.served_model_name or settings.model)
+    service = Service(settings.served_name)
     app = create_app(service, settings)
     drop_stalled_readers(listener)
     config = uvicorn.Config(
@@ -81,12 +80,8 @@ async def serve(settings: Settings, listener: socket.socket, process: EngineProc
         try:
             service.frontend = await Frontend.start(settings, process)
             gc.freeze()  # or each full collection would walk all of transformers while the streams wait
-            gc.freeze()  # a full collection of start-up's objects would stall every stream
             gc.enable()
-            host, port = listener.getsockname()[:2]
-            log.info(
-                "Serving %s at http://%s:%d", service.model_name, f"[{host}]" if ":" in host else host, port
-            )
+            logs.announce(settings, *listener.getsockname()[:2])
             await service.frontend.supervisor.task
         finally:
             server.should_exit = True

@@ -25,6 +25,11 @@ class JsonLines(logging.Formatter):
         return json.dumps({name: value for name, value in line.items() if value is not None})
 
 
+def announce(settings: Settings, host: str, port: int) -> None:
+    host = f"[{host}]" if ":" in host else host
+    logging.getLogger("mortice").info("Serving %s at http://%s:%d", settings.served_name, host, port)
+
+
 def configure(settings: Settings) -> None:
     handler, as_json = logging.StreamHandler(), settings.log_format == "json"
     handler.setFormatter(

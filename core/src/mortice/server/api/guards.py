@@ -1,4 +1,4 @@
-"""What surrounds every request: its id, the API key, its count in the metrics and its line in the log."""
+"""What surrounds every request: its id, who may send it, its count in the metrics and its line in the log."""
 
 import logging
 import re
@@ -19,6 +19,22 @@ from mortice.settings import Settings
 access = logging.getLogger("mortice.access")
 OPEN_PATHS = ("/health", "/ping", "/live", "/health_generate")
 CLIENT_LEFT = 499
+
+
+def _has_key(headers: Mapping[bytes, bytes], key: bytes) -> bool:
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    offered = token.strip() if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")
+    return any(secrets.compare_digest(one, key) for one in offered)
+
+
+def _is_from_unlisted_page(headers: Mapping[bytes, bytes], listed: list[str]) -> bool:
+    """CORS stops neither a request with no body, nor a page whose own name is made to resolve to us."""
+    origin = headers.get(b"origin", b"").decode("latin-1")
+    if "*" in listed or origin in listed:
+        return False
+    if origin:  # other schemes are those of desktop programs and browser extensions
+        return origin == "null" or origin.startswith(("http:", "https:"))
+    return headers.get(b"sec-fetch-site") in (b"cross-site", b"same-site")
 
 
 class Guards:
@@ -52,11 +68,8 @@ class Guards:
             await send(message)
 
         try:
-            if scope["path"] in OPEN_PATHS or self._has_key(headers):
+            if scope["path"] in OPEN_PATHS or not (refusal := self._refusal(headers)):
                 return await self._app(scope, receive, send_with_id)
-            refusal = HTTPException(
-                401, "Send the API key as a bearer token.", {"WWW-Authenticate": "Bearer"}
-            )
             await call.refusal(refusal)(scope, receive, send_with_id)
         finally:
             call.close()
@@ -65,12 +78,12 @@ class Guards:
             self._record(call, status, time.monotonic() - began)
             logs.request_id.reset(earlier_id)
 
-    def _has_key(self, headers: Mapping[bytes, bytes]) -> bool:
-        if self._key is None:
-            return True
-        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        offered = token.strip() if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")
-        return any(secrets.compare_digest(one, self._key) for one in offered)
+    def _refusal(self, headers: Mapping[bytes, bytes]) -> HTTPException | None:
+        if self._key is not None and not _has_key(headers, self._key):
+            return HTTPException(401, "Send the API key as a bearer token.", {"WWW-Authenticate": "Bearer"})
+        if self._key is None and _is_from_unlisted_page(headers, self._settings.allowed_origins):
+            return HTTPException(403, "A web page may call this server only if --cors-origins lists it.")
+        return None
 
     def _record(self, call: Call, status: int, seconds: float) -> None:
         # A path that is no route's is the client's own text, which must become neither a label nor a line.

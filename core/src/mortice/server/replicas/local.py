@@ -12,9 +12,9 @@ from typing import Any
 from unittest import mock
 
 from mortice.errors import MorticeError
+from mortice.server import logs
 from mortice.settings import Settings
 
-log = logging.getLogger("mortice")
 APPLICATION = "mortice"
 HOST_MEMORY_FRACTION = 0.8
 """Shared among CPU replicas. Each would otherwise take half for itself."""
@@ -102,8 +102,7 @@ def serve_locally(settings: Settings, port: int) -> None:
                     r"MorticeError: (.+)", "\n".join(one.message for one in deployments.values())
                 )
                 raise MorticeError(ours[-1] if ours else f"The replicas did not start: {error}") from None
-            host = f"[{settings.host}]" if ":" in settings.host else settings.host
-            log.info("Serving %s at http://%s:%d", settings.served_model_name or settings.model, host, port)
+            logs.announce(settings, settings.host, port)
             while True:
                 signal.pause()
         serve.delete(APPLICATION)  # waits for the running requests

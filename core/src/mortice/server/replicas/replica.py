@@ -29,8 +29,7 @@ class Replica:
         stay_on_loopback()
         logs.configure(settings)
         self._frontend = await Frontend.start(settings)
-        service = Service(settings.served_model_name or settings.model)
-        service.frontend = self._frontend
+        service = Service(settings.served_name, self._frontend)
         self._app = create_app(service, settings)
         self._name = serve.get_replica_context().replica_id.unique_id
         log.info("Replica %s is ready, as process %d.", self._name, os.getpid())

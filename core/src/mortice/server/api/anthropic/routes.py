@@ -16,6 +16,7 @@ from mortice.server.jsontext import read_json
 
 ERROR_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
