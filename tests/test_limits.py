@@ -4,6 +4,7 @@ import json
 import logging
 import socket
 from contextlib import ExitStack
+from unittest.mock import Mock
 from urllib.parse import urlsplit
 
 import pytest
@@ -11,7 +12,7 @@ import requests
 
 from chat_model import FATAL, scripted_server
 from live import wait_until
-from mortice.server import app, logs
+from mortice.server import app, frontend, logs
 from mortice.server.api import call
 
 BODIES = {
@@ -73,6 +74,17 @@ def test_bodies_that_are_too_large_too_slow_or_too_many(monkeypatch):
             assert b" 408 " in client.recv(99)
 
 
+def test_a_batch_reads_its_schema_once(monkeypatch):
+    read, prompts, schema = Mock(wraps=frontend.constraint_of), ["a"] * 50, {"type": "null"}
+    monkeypatch.setattr(frontend, "constraint_of", read)
+    with scripted_server() as server:
+        requests.post(f"{server.url}/v1/completions", json={"prompt": prompts, "json_schema": schema})
+        requests.post(
+            f"{server.url}/generate", json={"text": prompts, "sampling_params": {"json_schema": schema}}
+        )
+        assert (read.call_count, sum(bool(one.grammar) for one in server.engine.requests)) == (2, 100)
+
+
 def test_a_client_that_stops_reading_stalls_no_other():
     with scripted_server() as server:
         server.engine.script = "é" * 25_000  # more events than a socket's buffers hold
@@ -126,6 +138,31 @@ def test_cors_is_off_unless_asked_for(origins):
             requests.post(f"{server.url}/v1/completions", '{"prompt": "a"}', headers=headers).status_code
             == 400
         )
+
+
+@pytest.mark.parametrize("origins", ["", "https://App.example/"])
+def test_with_no_key_only_listed_web_pages_are_served(origins):
+    with scripted_server(cors_origins=origins) as server:
+
+        def statuses(headers):
+            return {
+                requests.get(f"{server.url}/flush_cache", headers=headers).status_code,
+                requests.post(
+                    f"{server.url}/v1/completions", json={"prompt": "a"}, headers=headers
+                ).status_code,
+            }
+
+        for headers in (
+            {},
+            {"Sec-Fetch-Site": "none"},
+            {"Origin": "app://notes", "Sec-Fetch-Site": "cross-site"},
+        ):
+            assert statuses(headers) == {200}
+        rebound = {"Origin": "http://other.example", "Host": "other.example"}
+        for headers in rebound, {"Origin": "null"}, {"Sec-Fetch-Site": "cross-site"}:
+            assert statuses(headers) == {403}
+        listed = {"Origin": "https://app.example", "Sec-Fetch-Site": "cross-site"}
+        assert statuses(listed) == {200 if origins else 403}
 
 
 def test_the_json_log_has_request_ids_and_none_of_the_client_s_text(caplog):

@@ -20,7 +20,7 @@ from mortice.settings import Settings
 T = TypeVar("T")
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
-Check = Callable[[Any, SamplingParams], list[Choice]]
+Check = Callable[[list[Any], Sequence[SamplingParams]], list[Choice]]
 
 
 def _run(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T:
@@ -89,7 +89,7 @@ class LLM:
         """Reply to one conversation or many, each a list of `{"role": ..., "content": ...}`."""
         listed = _as_list(messages, "messages")
         conversations = [listed] if listed and isinstance(listed[0], Mapping) else listed
-        return self._complete(self._frontend.chat_choices, conversations, params)
+        return self._complete(self._chat_choices, conversations, params)
 
     def submit(self, prompt: Prompt | Messages, params: SamplingParams | None = None) -> Future[Completion]:
         """Start on one prompt or conversation, and return at once. Cancelling the future aborts it."""
@@ -124,9 +124,7 @@ class LLM:
     def _check_one(self, prompt: Prompt | Messages, params: SamplingParams | None) -> list[Choice]:
         one: Any = prompt if isinstance(prompt, str) else _as_list(prompt, "prompt")
         is_chat = one and isinstance(one[0], Mapping)
-        return self._check(
-            self._frontend.chat_choices if is_chat else self._frontend.prompt_choices, [one], params
-        )
+        return self._check(self._chat_choices if is_chat else self._frontend.prompt_choices, [one], params)
 
     def _complete(self, check: Check, inputs: list[Any], params: Params) -> list[Completion]:
         return _run(self._frontend.complete(self._check(check, inputs, params)), self._loop)
@@ -137,7 +135,11 @@ class LLM:
             raise RequestError(f"params must be one SamplingParams, or a list of {len(inputs)}.")
         if not self._close.alive:
             raise EngineError("This LLM has been closed.")
-        return [choice for pair in zip(inputs, each, strict=True) for choice in check(*pair)]
+        return check(inputs, each)
+
+    def _chat_choices(self, conversations: list[Messages], each: Sequence[SamplingParams]) -> list[Choice]:
+        pairs = zip(conversations, each, strict=True)
+        return [choice for pair in pairs for choice in self._frontend.chat_choices(*pair)]
 
     def close(self) -> None:
         self._close()

@@ -63,17 +63,26 @@ class Frontend:
         return self.supervisor.engine.max_model_len
 
     def prompt_choices(
-        self, prompt: str | Sequence[int], params: SamplingParams, n: int = 1, add_special_tokens: bool = True
+        self,
+        prompts: Sequence[str | Sequence[int]],
+        each: Sequence[SamplingParams],
+        n: int = 1,
+        add_special_tokens: bool = True,
     ) -> list[Choice]:
-        """`n` continuations of a text or of token ids. Like `chat_choices`, it may be slow, in any thread."""
-        ids = (
-            self.tokenizer.encode(prompt, self.context, add_special_tokens)
-            if isinstance(prompt, str)
-            else prompt
-        )
-        constraint = constraint_of(params)
-        grammar = None if constraint is None else compile_grammar({"answer": constraint})
-        return [Choice(request, params, True) for request in self._requests(ids, params, grammar, n)]
+        """`n` continuations of each prompt in turn. Like `chat_choices`, it may be slow, in any thread."""
+        choices: list[Choice] = []
+        grammar, compiled_for = None, None
+        for prompt, params in zip(prompts, each, strict=True):
+            ids = (
+                self.tokenizer.encode(prompt, self.context, add_special_tokens)
+                if isinstance(prompt, str)
+                else prompt
+            )
+            if params is not compiled_for:  # prompts that share their parameters share the work on a schema
+                constraint, compiled_for = constraint_of(params), params
+                grammar = None if constraint is None else compile_grammar({"answer": constraint})
+            choices += [Choice(request, params, True) for request in self._requests(ids, params, grammar, n)]
+        return choices
 
     def chat_choices(
         self, messages: Messages, params: SamplingParams, n: int = 1, options: ChatOptions | None = None
@@ -127,9 +136,9 @@ class Frontend:
             for reader in open_.values():
                 self.supervisor.abort(reader.job)
 
-    async def complete(self, choices: Sequence[Choice], at_once: int | None = None) -> list[Completion]:
+    async def complete(self, choices: Sequence[Choice]) -> list[Completion]:
         completions = [Completion(choice.request.prompt) for choice in choices]
-        async with aclosing(self.stream(choices, at_once, each_token=False)) as stream:
+        async with aclosing(self.stream(choices, each_token=False)) as stream:
             async for parts in stream:
                 for index, part in parts:
                     completions[index].extend(part)

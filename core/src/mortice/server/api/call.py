@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from starlette.exceptions import HTTPException
@@ -134,11 +135,7 @@ class Call:
         frontend = self.frontend
         check_count(len(prompts) * n)
         self.hold_places(len(prompts) * n)
-
-        def check() -> list[Choice]:
-            pairs = zip(prompts, each, strict=True)
-            return [one for pair in pairs for one in frontend.prompt_choices(*pair, n, add_special_tokens)]
-
+        check = partial(frontend.prompt_choices, prompts, each, n, add_special_tokens)
         slow = any(params.is_constrained for params in each)
         return self._admitted(await self.work(check, self._bytes * len(prompts) * n, slow), n)
 

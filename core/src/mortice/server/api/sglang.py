@@ -82,14 +82,15 @@ async def generate(call: Call, body: NativeRequest) -> Response:
         raise RequestError("Give either text or input_ids.", "text")
     prompts, asked = listed(given), body.sampling_params
     check_count(len(prompts))
-    each = asked if isinstance(asked, list) else [asked] * len(prompts)
-    if len(each) != len(prompts) or len({one.n for one in each}) > 1:
-        raise RequestError(
-            "sampling_params is one object, or one for each prompt with the same n.", "sampling_params"
-        )
-    choices = await call.prompt_choices(
-        prompts, await call.work(lambda: [*map(body.params, each)], len(each) * 256), each[0].n
-    )
+    if isinstance(asked, list):
+        if len(asked) != len(prompts) or len({one.n for one in asked}) > 1:
+            raise RequestError(
+                "sampling_params is one object, or one for each prompt with the same n.", "sampling_params"
+            )
+        each, n = await call.work(lambda: [*map(body.params, asked)], len(asked) * 256), asked[0].n
+    else:
+        each, n = [body.params(asked)] * len(prompts), asked.n
+    choices = await call.prompt_choices(prompts, each, n)
     several, stem = is_batch(given) or len(choices) > 1, body.rid or uuid.uuid4().hex
 
     def result(index: int, done: Completion) -> Json:
@@ -172,7 +173,7 @@ async def health_generate(call: Call) -> Response:
     if (ready := await health(call)).status_code == 200:
         service, frontend = call.service, call.frontend
         if service.probe is None or service.probe.done():
-            choices = frontend.prompt_choices([0], SamplingParams(max_tokens=1))
+            choices = frontend.prompt_choices([[0]], [SamplingParams(max_tokens=1)])
             service.probe = asyncio.create_task(frontend.complete(choices))
         await asyncio.shield(service.probe)
     return ready
