@@ -5,6 +5,7 @@ import json
 import anthropic
 import openai
 import pytest
+import requests
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import GenerationError
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
@@ -206,3 +207,32 @@ def test_a_stream_that_fails_says_so_in_its_client_s_way(server):
         list(InferenceClient(server.url).text_generation("Doomed", stream=True))
     *_, last = server.openai.responses.create(input="Doomed", **ask)
     assert last.type == "response.failed" and words in last.response.error.message
+
+
+@pytest.mark.parametrize("name", ["reasoning", "reasoning_content"])
+def test_earlier_reasoning_reaches_the_template_under_either_name(server, name):
+    server.engine.script = "Yes"
+    messages = [{"role": "assistant", "content": "a", name: "Hm."}, {"role": "user", "content": "b"}]
+    assert requests.post(f"{server.url}/v1/chat/completions", json={"messages": messages}).ok
+    assert "<think>Hm.</think>a" in server.engine.prompt
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("responses", {"text": {"format": {"type": "text", "schema": {}}}}),
+        ("responses", {"text": {"format": {"type": "json_object", "schema": {"required": ["a"]}}}}),
+        ("completions", {"response_format": {"type": "json_schema", "json_schema": {}, "value": {}}}),
+        ("messages", {"tool_choice": {"type": "auto", "name": "f"}}),
+        ("messages", {"thinking": {"budget_tokens": 5}}),
+    ],
+)
+def test_a_field_that_its_type_would_leave_unused_is_refused(server, path, fields):
+    body = {
+        "responses": {"input": "a"},
+        "completions": {"prompt": "a"},
+        "messages": {"messages": [{"role": "user", "content": "a"}], "max_tokens": 9},
+    }[path]
+    reply = requests.post(f"{server.url}/v1/{path}", json=body | fields)
+    assert reply.status_code == 400
+    assert "type" in reply.json()["error"]["message"]

@@ -1,5 +1,6 @@
 """Text Generation Inference's dialect."""
 
+import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from statistics import fmean
@@ -18,6 +19,8 @@ from mortice.server.api.routing import Dialect
 from mortice.server.frontend import Choice
 from mortice.server.tokenizer import Tokenizer
 
+INLINE_IMAGE = re.compile(r"!\[\]\((?:data|https?):")
+"""How TGI takes an image, for a model that sees them."""
 ERRORS = {
     400: (422, "validation"),
     429: (429, "overloaded"),
@@ -176,6 +179,8 @@ async def info(call: Call) -> Json:
 async def _choices(call: Call, body: GenerateRequest, streamed: bool) -> list[Choice]:
     asked, tokenizer = body.parameters, call.frontend.tokenizer
     prompt: Prompt = body.inputs
+    if tokenizer.images and INLINE_IMAGE.search(body.inputs):
+        raise RequestError("inputs cannot hold an image: send it to /v1/chat/completions.", "inputs")
     if kept := asked.truncate:
         if kept >= call.frontend.context:
             raise RequestError(f"truncate must be less than the context of {call.frontend.context}.")

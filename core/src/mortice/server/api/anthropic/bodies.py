@@ -161,6 +161,10 @@ class CountRequest(Body):
 
     def options(self) -> ChatOptions:
         choice, effort = self.tool_choice, self.output_config.effort
+        if choice.name and choice.type != "tool":
+            raise RequestError("tool_choice takes a name only with the type tool.", "tool_choice")
+        if self.thinking.budget_tokens and self.thinking.type == "adaptive":
+            raise RequestError("thinking takes budget_tokens only with the type enabled.", "thinking")
         return ChatOptions(
             tools=[Tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools],
             tool_choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,

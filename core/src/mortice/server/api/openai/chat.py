@@ -63,6 +63,12 @@ class Message(Body):
     reasoning_content: str | None = None
     reasoning: str | None = None
 
+    def plain(self) -> Json:
+        """A template reads the reasoning under either name, whichever the client uses."""
+        thought = self.reasoning_content or self.reasoning
+        names = dict.fromkeys(("reasoning_content", "reasoning"), thought) if thought else {}
+        return self.model_dump(exclude_none=True) | names
+
 
 class Function(Body):
     name: str
@@ -95,7 +101,7 @@ class Conversation(Body):
     chat_template_kwargs: Schema = Field(default={})
 
     def plain_messages(self) -> Messages:
-        return [message.model_dump(exclude_none=True) for message in self.messages]
+        return [message.plain() for message in self.messages]
 
     def options(self) -> ChatOptions:
         choice = self.tool_choice

@@ -53,7 +53,8 @@ class ResponseFormat(Body):
 
     def constraints(self) -> list[tuple[str, Any]]:
         given = self.json_schema.schema_ if self.json_schema else self.value
-        if (given is None) != (self.type == "text") and self.type != "json_object":
+        has_both = self.json_schema is not None and self.value is not None
+        if has_both or ((given is None) != (self.type == "text") and self.type != "json_object"):
             raise RequestError(
                 f"response_format's fields do not suit its type, {self.type}.", "response_format"
             )

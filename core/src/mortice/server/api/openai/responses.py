@@ -12,7 +12,7 @@ from mortice.server.api.bodies import Body, Items, TextOr
 from mortice.server.api.call import Call
 from mortice.server.api.failures import Json
 from mortice.server.api.openai.chat import Effort, Function, ToolMode, reasoning_options
-from mortice.server.api.openai.generation import ANY_OBJECT, UNHEEDED, NamedSchema, Sampling, Schema
+from mortice.server.api.openai.generation import UNHEEDED, NamedSchema, Sampling, Schema
 from mortice.server.api.openai.response_events import ResponseEvents
 from mortice.server.api.replies import EventStream
 from mortice.server.api.routing import Dialect
@@ -89,12 +89,17 @@ class FlatTool(Function):
 
 
 class TextFormat(NamedSchema):
-    type: Literal["text", "json_object", "json_schema"]
+    type: Literal["text", "json_object", "json_schema"] = "text"
+
+    def constraint(self) -> Schema | None:
+        if self.type != "json_schema" and "schema_" in self.model_fields_set:
+            raise RequestError(f"A format of type {self.type} takes no schema.", "text.format")
+        return None if self.type == "text" else self.schema_
 
 
 class TextConfig(Body):
     NO_EFFECT: ClassVar[Json] = {"verbosity": "medium"}
-    format: TextFormat | None = None
+    format: TextFormat = Field(default_factory=TextFormat)
 
 
 class Reasoning(Body):
@@ -183,15 +188,7 @@ async def respond(call: Call, body: ResponsesRequest) -> Response:
         raise RequestError(
             "No responses are stored: send the whole conversation as input.", "previous_response_id"
         )
-    form = body.text.format
-    schema = (
-        None
-        if form is None or form.type == "text"
-        else form.schema_
-        if form.type == "json_schema"
-        else ANY_OBJECT
-    )
-    params = body.sampling(max_tokens=body.max_output_tokens, json_schema=schema)
+    params = body.sampling(max_tokens=body.max_output_tokens, json_schema=body.text.format.constraint())
     (choice,) = await call.chat_choices(body.plain_messages, params, body.options())
     reply = Reply(choice.syntax, choice.request.prompt)
     writer = ResponseEvents(reply, body.echo() | {"model": call.service.model_name})
