@@ -16,6 +16,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 
+import manual
 import tiny
 from live import COMMAND, wait_until
 from mortice import LLM, Completion, MorticeError, SamplingParams
@@ -224,6 +225,14 @@ def test_closing_a_stream_aborts_its_request(llm):
     stream.close()
     wait_until(lambda: not llm._frontend.supervisor._jobs)
     assert len(job.output) < job.request.max_tokens
+
+
+def test_the_manual_s_python_examples(llm, monkeypatch, capsys):
+    monkeypatch.setattr("mortice.LLM", lambda name: nullcontext(llm))
+    names = {}
+    for code in manual.examples("api.md")[1], *manual.examples("cli.md"):
+        exec(code, names)
+    assert names["future"].result().text in capsys.readouterr().out
 
 
 def test_bench_offline_counts_what_it_ran(run):

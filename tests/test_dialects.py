@@ -17,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from text_generation.types import Grammar
 
 import chat_model
+import manual
 import tiny
 from live import serving, wait_until
 
@@ -90,6 +91,18 @@ def test_the_key_guards_every_route_but_the_health_checks(server):
     assert {requests.get(server.url + path).status_code for path in unlocked} == {200}
     with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
         server.anthropic.with_options(api_key="kez").messages.count_tokens(model="tiny", messages=ASK)
+
+
+def test_the_manual_s_examples(server):
+    def run(code, **names):
+        swaps = {"http://127.0.0.1:8000": server.url, '"unused"': '"key"', manual.MODEL: "tiny"}
+        exec(manual.swapped(code, swaps), names)
+        return names["reply"]
+
+    assert run(manual.examples("api.md")[0]).usage.completion_tokens
+    assert run(*manual.examples("dialects.md")).usage.output_tokens
+    names = {"client": server.client, "model": "tiny", "messages": ASK, "SomePydanticModel": Order}
+    assert run(*manual.examples("tools.md"), **names).choices[0].text in (" Yes", " No")
 
 
 def test_tgi_s_client(server):

@@ -3,7 +3,9 @@
 import anthropic
 import openai
 import pytest
+import requests
 
+import manual
 import tiny_vision
 from live import serving
 from mortice import LLM, SamplingParams
@@ -22,7 +24,7 @@ def vision(tmp_path_factory):
     return folder, made["input_ids"].shape[1], processor.decode(tokens, skip_special_tokens=True)
 
 
-def test_each_dialect_shows_the_model_the_same_image(vision):
+def test_each_dialect_shows_the_model_the_same_image(vision, tmp_path, monkeypatch):
     folder, length, text = vision
     url, greedy = tiny_vision.data_url(PICTURE), {"model": "tiny", "extra_body": {"temperature": 0}}
     with serving(folder, folder) as server:
@@ -60,6 +62,13 @@ def test_each_dialect_shows_the_model_the_same_image(vision):
         messages = anthropic.Anthropic(base_url=server.url, api_key="key").messages
         assert messages.create(messages=turns, max_tokens=6, **greedy).content[0].text == text
         assert messages.count_tokens(messages=turns, model="tiny").input_tokens == length
+
+        reply = requests.post(f"{server.url}/generate", json={"inputs": f"![]({url}){WORDS}"})
+        assert (reply.status_code, "cannot hold an image" in reply.text) == (422, True)
+
+        monkeypatch.chdir(tmp_path)
+        PICTURE.save("picture.png")
+        exec(*manual.examples("images.md"), {"client": server.client, "model": "tiny"})
 
 
 def test_the_python_api_takes_images_and_constraints(vision):
