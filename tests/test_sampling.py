@@ -184,3 +184,12 @@ def test_an_overflow_fails_its_own_request_alone(tmp_path):
         with pytest.raises(EngineError, match=r"not finite in float16.*--dtype float32"):
             llm.generate([*PROMPT[:40], 0, *PROMPT[:40]], params)
         assert llm.generate(PROMPT, params)[0].token_ids == before
+
+
+def test_the_engine_is_given_long_prompts_a_few_at_a_time(llm, monkeypatch):
+    monkeypatch.setattr("mortice.server.supervisor.TOKENS_AT_A_TIME", 100)
+    process, sizes = llm._frontend.supervisor.engine.process, []
+    send = process.send
+    monkeypatch.setattr(process, "send", lambda work: sizes.append(len(work.add)) or send(work))
+    completions = llm.generate([tiny.prompt(60)] * 9, SamplingParams(max_tokens=3, ignore_eos=True))
+    assert ([len(one.token_ids) for one in completions], max(sizes), sum(sizes)) == ([3] * 9, 2, 9)

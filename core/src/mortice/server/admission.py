@@ -1,6 +1,7 @@
 """Checks a prompt and its parameters against the model, and fills in the defaults."""
 
 import hashlib
+import logging
 import secrets
 from collections.abc import Iterable, Sequence
 from itertools import count
@@ -15,6 +16,11 @@ from mortice.request import SamplingParams
 
 GREEDY_BELOW = 1e-5
 NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+UNHEEDED = (
+    "suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "no_repeat_ngram_size", "min_new_tokens",
+    "sequence_bias", "stop_strings", "forced_bos_token_id", "forced_eos_token_id",
+)  # fmt: skip
+log = logging.getLogger("mortice")
 
 
 class Admission:
@@ -33,6 +39,8 @@ class Admission:
         if wrong := [id for id in listed if not isinstance(id, int)]:
             raise MorticeError(f"The checkpoint's eos_token_id holds {wrong[0]!r}, which is no token id.")
         self.eos_ids = frozenset(listed)
+        if unheeded := [name for name in UNHEEDED if generation_config.get(name)]:
+            log.warning("generation_config.json sets %s, which Mortice does not apply.", ", ".join(unheeded))
         defaults = {name: generation_config.get(name, value) for name, value in NEUTRAL.items()}
         if generation_config.get("do_sample") is False:
             defaults["temperature"] = 0.0

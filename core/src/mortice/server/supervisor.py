@@ -27,6 +27,8 @@ STEADY_SECONDS = 600
 """Restarts are counted anew after an engine has lived this long, or a request has ended."""
 BARRED_SECONDS = 600
 """How long a request that stopped the engine is refused, so that a client's retries cost no restarts."""
+TOKENS_AT_A_TIME, ENGINE_TOKENS = 2**18, 2**22
+"""The engine copies and hashes each choice's prompt between steps: the most in a message, and in all."""
 
 
 class Job:
@@ -76,6 +78,8 @@ class Supervisor:
         self._jobs: dict[int, Job] = {}
         self._held: dict[int, Job] = {}
         """The jobs that the present engine has not been given."""
+        self._given_tokens = 0
+        """In the prompts of the others."""
         self._aborts: list[int] = []
         self._flush_due = False
         self._suspect: Job | None = None
@@ -139,8 +143,9 @@ class Supervisor:
             return
         if self._suspect is None:
             self._suspect = next((job for job in self._held.values() if job.crashes >= SUSPECT_CRASHES), None)
-        ids = list(self._held) if self._suspect is None else self._held.keys() & {self._suspect.request.id}
+        ids = self._next_ids() if self._suspect is None else self._held.keys() & {self._suspect.request.id}
         jobs = [self._held.pop(request_id) for request_id in ids]
+        self._given_tokens += sum(len(job.request.prompt) for job in jobs)
         add = [msgspec.structs.replace(job.request, output=job.output, scored=job.scored) for job in jobs]
         if add or self._aborts or self._flush_cache:
             work = Work(add, self._aborts, flush_cache=self._flush_cache)
@@ -149,6 +154,17 @@ class Supervisor:
             self.engine.process.send(work)
             self._aborts, self._flush_cache = [], False
         self.engine.process.expecting = len(self._jobs) > len(self._held)
+
+    def _next_ids(self) -> list[int]:
+        """Those that the engine has room for. The others wait here, where choices share their prompt."""
+        most = max(ENGINE_TOKENS, 4 * self.engine.plan.cache_tokens)
+        ids, room = [], min(TOKENS_AT_A_TIME, most - self._given_tokens)
+        for request_id, job in self._held.items():
+            if room <= 0:
+                break
+            ids.append(request_id)
+            room -= len(job.request.prompt)
+        return ids
 
     async def _supervise(self) -> None:
         try:
@@ -186,6 +202,8 @@ class Supervisor:
             for progress in results.progress:
                 if (job := self._jobs.get(progress.id)) is not None:
                     self._deliver(job, progress)
+            if self._held:
+                self._flush_soon()
 
     def _deliver(self, job: Job, progress: Progress) -> None:
         if progress.finish == "not finite":
@@ -226,8 +244,8 @@ class Supervisor:
             self._flush_soon()
 
     def _forget(self, job: Job) -> None:
-        self._jobs.pop(job.request.id, None)
-        self._held.pop(job.request.id, None)
+        if self._jobs.pop(job.request.id, None) and not self._held.pop(job.request.id, None):
+            self._given_tokens -= len(job.request.prompt)
         self._release(job)
         if not self._jobs:
             self.engine.process.expecting = False
@@ -250,7 +268,7 @@ class Supervisor:
         for job in self._jobs.values():
             if job.request.id not in self._held:
                 job.crashes, job.cleared_at = job.crashes + 1, len(job.output) + CLEARING_TOKENS
-        self._held, self._aborts = dict(self._jobs), []
+        self._held, self._aborts, self._given_tokens = dict(self._jobs), [], 0
 
         if self._suspect is not None and not await self._try_next_plugin(reason):
             log.warning("A request keeps stopping the engine, and has been failed.")
