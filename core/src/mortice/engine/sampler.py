@@ -52,7 +52,6 @@ class Scores:
 class Sampler:
     def __init__(self, ops: TorchOps, rows: int, vocab_size: int) -> None:
         self._ops = ops
-        # Twice a token's count in the output, plus one if it is in the prompt.
         self._seen = lazy_zeros((rows, vocab_size), torch.float32, ops.device)
         self._bias = lazy_zeros((rows, vocab_size), torch.float32, ops.device)
         self._penalties = torch.zeros(rows, 3, device=ops.device)
@@ -82,14 +81,8 @@ class Sampler:
         assert batch.controls is not None
         if batch.adjusted is None:
             return self._ops.sample(logits, batch.controls, all_greedy)
+        self._ops.penalise(logits, batch.adjusted, self._seen, self._bias, self._penalties)
         places, rows = batch.adjusted.long().T
-        repetition, frequency, presence = self._penalties[rows].T[:, :, None]
-        x, seen = logits[places], self._seen[rows]
-        x = torch.where(seen > 0, torch.where(x > 0, x / repetition, x * repetition), x)
-        counts = seen.mul_(0.5).floor_()
-        logits[places] = (
-            x.addcmul_(counts, -frequency).addcmul_(counts.clamp_(max=1), -presence).add_(self._bias[rows])
-        )
         tokens = self._ops.sample(logits, batch.controls, all_greedy)
         self._seen[rows, tokens[places].clamp(min=0)] += 2
         return tokens

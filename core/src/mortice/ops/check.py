@@ -39,7 +39,7 @@ def first_fault(
                 return f"its {name} of {rows} rows is misshapen or not finite"
             if error > allowed:
                 return f"its {name} of {rows} rows is off by {error:.2g}, where {allowed:.2g} is allowed"
-    return check.mask_fault() or check.sampling_fault()
+    return check.penalty_fault() or check.mask_fault() or check.sampling_fault()
 
 
 class _Check:
@@ -130,6 +130,14 @@ class _Check:
         self.ops.merge(got, self.there(lse), theirs, self.there(other_lse))
         shares = torch.stack([lse, other_lse]).softmax(dim=0)[..., None]
         yield "merge", got, out * shares[0] + other * shares[1]
+
+    def penalty_fault(self) -> str | None:
+        logits, bias = self.draw(2, 3, self.model.vocab_size)
+        seen = torch.randint(-900, 7, bias.shape, generator=self.generator).clamp_(min=0).float()
+        tables = torch.tensor([[2, 0], [0, 1]], dtype=torch.int32), seen, bias, self.draw(3, 3).abs() + 0.5
+        self.ops.penalise(got := self.there(logits), *map(self.there, tables))
+        self.exact.penalise(logits, *tables)
+        return None if torch.allclose(got.cpu(), logits, atol=1e-4) else "its penalties are wrong"
 
     def mask_fault(self) -> str | None:
         logits, rows = self.draw(3, self.model.vocab_size), torch.tensor([2, 0], dtype=torch.int32)

@@ -132,6 +132,21 @@ class TorchOps:
         """
         out.copy_(other.float().lerp_(out.float(), (lse - other_lse).sigmoid_()[..., None]))
 
+    def penalise(self, logits: Tensor, pairs: Tensor, seen: Tensor, bias: Tensor, penalties: Tensor) -> None:
+        """For each int32 pair of a row of the logits and a request, apply its penalties and then its biases.
+
+        seen, bias: float32 [requests, vocabulary]. `seen` is twice a token's count in the output, plus one
+        if it is in the prompt. penalties: float32 [requests, 3], for repetition, frequency and presence.
+        """
+        places, requests = pairs.long().T
+        repetition, frequency, presence = penalties[requests].T[:, :, None]
+        x, twice = logits[places], seen[requests]
+        x = torch.where(twice > 0, torch.where(x > 0, x / repetition, x * repetition), x)
+        counts = twice.mul_(0.5).floor_()
+        logits[places] = (
+            x.addcmul_(counts, -frequency).addcmul_(counts.clamp_(max=1), -presence).add_(bias[requests])
+        )
+
     def forbid(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
         """In the int32 `rows` of the logits, make `FORBIDDEN` each token whose bit is clear.
 

@@ -182,6 +182,12 @@ class CpuOps(TorchOps):
         addresses = out.data_ptr(), lse.data_ptr(), other.data_ptr(), other_lse.data_ptr()
         rows.merge(self._threads_for(tokens), self._element, *addresses, tokens * heads, head_dim)
 
+    def penalise(self, logits: Tensor, pairs: Tensor, seen: Tensor, bias: Tensor, penalties: Tensor) -> None:
+        tables, count = (seen.data_ptr(), bias.data_ptr(), penalties.data_ptr()), len(pairs)
+        sampling.penalise(
+            min(count, self._threads), logits.data_ptr(), logits.shape[1], pairs.data_ptr(), count, *tables
+        )
+
     def forbid(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
         listed = rows.data_ptr(), len(rows), allowed.data_ptr()
         sampling.forbid(self._threads_for(len(rows)), logits.data_ptr(), logits.shape[1], *listed)

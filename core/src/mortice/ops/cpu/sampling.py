@@ -19,12 +19,22 @@ from mortice.plugin.simd import (
     load,
     maximum,
     pointer,
+    stack_floats,
     store,
     threaded,
 )
 
 _BITS_OF_ONE = 0x3F800000
 _STRETCH = 16 * LANES
+_FIRST_STEP = 4 << 23
+"""A factor of 16."""
+_CANDIDATES = 8192
+_candidate_room = stack_floats(_CANDIDATES)
+
+
+@compiled
+def _from_bits(bits: int) -> float:
+    return float(np.int32(bits).view(np.float32))
 
 
 @compiled
@@ -38,16 +48,40 @@ def _sum_from(weights: Pointer, size: int, floor: float, count: bool) -> float:
 
 
 @compiled
+def _gather_from(weights: Pointer, size: int, floor: float, out: Pointer) -> int:
+    """Copy the weights that reach `floor`, and give their number, or `_CANDIDATES` if there are too many."""
+    found = 0
+    for start in range(0, size, _STRETCH):
+        end = min(start + _STRETCH, size)
+        if found + _STRETCH >= _CANDIDATES:
+            return _CANDIDATES
+        for i in range(start, end if _sum_from(weights + start, end - start, floor, True) else start):
+            out[found] = weights[i]
+            found += weights[i] >= floor
+    return found
+
+
+@compiled
 def _highest_floor(weights: Pointer, size: int, needed: float, count: bool) -> float:
     """The highest floor that leaves `needed`. Positive floats are in the order of their bits."""
-    low, high = 0, _BITS_OF_ONE
+    low, high, few = _BITS_OF_ONE - _FIRST_STEP, _BITS_OF_ONE, _candidate_room()
+    while low > 0 and _sum_from(weights, size, _from_bits(low), count) < needed:
+        low, high = max(0, low - 2 * (high - low + 1)), low - 1
+    found = _gather_from(weights, size, _from_bits(low), few)
+    if found < _CANDIDATES:  # the search then reads only what may be kept
+        return _bisect(few, found, needed, count, low, high)
+    return _bisect(weights, size, needed, count, low, high)
+
+
+@compiled
+def _bisect(weights: Pointer, size: int, needed: float, count: bool, low: int, high: int) -> float:
     while low < high:
         middle = (low + high + 1) // 2
-        if _sum_from(weights, size, float(np.int32(middle).view(np.float32)), count) >= needed:
+        if _sum_from(weights, size, _from_bits(middle), count) >= needed:
             low = middle
         else:
             high = middle - 1
-    return float(np.int32(low).view(np.float32))
+    return _from_bits(low)
 
 
 @compiled
@@ -105,6 +139,32 @@ def sample(thread: int, threads: int, logits: int, rows: int, size: int, control
     for row in range(thread, rows, threads):
         token = _sample_row(pointer(logits, F32) + row * size, size, pointer(controls, F32) + row * CONTROLS)
         pointer(tokens, I32)[row] = token
+
+
+@threaded
+def penalise(
+    thread: int,
+    threads: int,
+    logits: int,
+    size: int,
+    pairs: int,
+    count: int,
+    seen: int,
+    bias: int,
+    penalties: int,
+) -> None:
+    for pair in range(thread, count, threads):
+        place, request = pointer(pairs, I32)[2 * pair], pointer(pairs, I32)[2 * pair + 1]
+        row, own = pointer(logits, F32) + place * size, pointer(penalties, F32) + 3 * request
+        twice, offsets = pointer(seen, F32) + request * size, pointer(bias, F32) + request * size
+        for start in range(0, size, _STRETCH):
+            end = min(start + _STRETCH, size)
+            for token in range(start, end if _sum_from(twice + start, end - start, 1.0, True) else start):
+                if twice[token]:
+                    x, said = row[token], twice[token] // 2
+                    row[token] = (x / own[0] if x > 0 else x * own[0]) - said * own[1] - min(said, 1) * own[2]
+        for i in range(0, size, LANES):
+            store(row + i, load(row + i, size - i) + load(offsets + i, size - i), size - i)
 
 
 @threaded
