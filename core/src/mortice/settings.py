@@ -112,7 +112,7 @@ class Settings(BaseSettings):
     prefix_cache: bool = True
     """Reuse the keys and values of prompts that begin alike."""
     speculation: bool = True
-    """Guess tokens from repeats in a request's own text, and check several a step. The output is the same."""
+    """Guess tokens from repeats in a request's own text, and keep those that the model would draw."""
     scheduler: str = "fcfs"
     """The scheduler policy: `fcfs`, `priority`, `longest-prefix`, or a plugin's."""
 

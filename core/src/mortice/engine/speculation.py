@@ -1,6 +1,6 @@
 """Guesses a sequence's next tokens from the last place where it said the same thing.
 
-A guess is kept only if the sampler draws it anyway, so guessing changes no output. What to guess depends
+A guess is kept only if the sampler draws it anyway, so no distribution changes. What to guess depends
 on tokens and sizes, never on a clock, so a request that runs alone takes the same steps every time.
 """
 
