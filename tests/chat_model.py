@@ -98,7 +98,10 @@ def scripted_server(**settings):
     app = create_app(service, Settings(model="tiny", **settings))
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", ws="none"))
     plan = SimpleNamespace(
-        device=SimpleNamespace(type="cpu"), context=SimpleNamespace(max_sequences=256), plugins=["scripted"]
+        cache_tokens=4096,
+        device=SimpleNamespace(type="cpu"),
+        context=SimpleNamespace(max_sequences=256),
+        plugins=["scripted"],
     )
 
     plan.attention, running = [], SimpleNamespace(process=engine, plan=plan, max_model_len=2**17)

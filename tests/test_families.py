@@ -1,5 +1,7 @@
 """Every family gives transformers' log-probabilities, over prompt and decode and past its window."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import transformers
@@ -68,13 +70,18 @@ def test_fp8_cache_on_a_cpu(tiny_llama):
     assert 1e-3 < worst_error(*tiny_llama, device="cpu", kv_cache_dtype="fp8") < 0.4
 
 
-def test_triton_in_its_interpreter(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=() if name == "mistral" else pytest.mark.slow) for name in tiny.CONFIGS],
+)
+def test_triton_in_its_interpreter(tmp_path, monkeypatch, family):
     if pytest.importorskip("triton").__version__.startswith("3.6"):
         pytest.skip("not run: the interpreter of Triton 3.6 fails with NumPy 2.4")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    model = tiny.make(tmp_path, num_hidden_layers=1)
+    model = tiny.make(tmp_path, family)
     with LLM(tmp_path, device="cpu", attention_plugin="triton", max_sequences=2) as llm:
-        assert tiny.logprob_errors(model, llm.generate(PROMPTS[1], SCORED)[0]).max() < 1e-4
+        (completion,) = llm.generate(PROMPTS[2], replace(SCORED, max_tokens=3))
+    assert tiny.logprob_errors(model, completion).max() < 1e-4
 
 
 @needs_gpu

@@ -37,6 +37,7 @@ MODELS = {
     "gemma2": ("gemma2", EIGHT_HEADS),
     "bloom": ("bloom", {"n_head": 12}),
     "gptq": ("qwen2", EIGHT_HEADS | {"hidden_size": 128}),
+    "awq": ("llama", EIGHT_HEADS | {"hidden_size": 128, "intermediate_size": 160}),
     "phi3": ("phi3-long", {"num_attention_heads": 8, "hidden_size": 128}),
     "gpt2": ("gpt2", {"n_head": 4}),
 }
@@ -50,8 +51,8 @@ IN_CI = {("grouped", 2), ("one KV head", 2), ("gemma2", 2), ("bloom", 4), ("gptq
 def test_ranks_give_what_one_does(tmp_path, name, size):
     family, shape = MODELS[name]
     model = tiny.make(tmp_path, family, **shape)
-    if name == "gptq":
-        tiny_quantized.quantize(tmp_path, model, act_order=True)
+    if name in ("gptq", "awq"):
+        tiny_quantized.quantize(tmp_path, model, name, act_order=name == "gptq")
     assert worst_error(model, split(tmp_path, size)) < 1e-4
 
 

@@ -64,6 +64,11 @@ def test_guesses_change_nothing(tmp_path, family, device, overlap):
         scored([tiny.prompt(40)], 200, top_k=2, temperature=0.05)
         + scored([[], [5]], 200, temperature=0.0)[1:]
     )
+    requests[0].repetition_penalty, requests[1].repetition_penalty, requests[1].logit_bias = (
+        1.1,
+        1.02,
+        {9: 1.0},
+    )
     speculator, engine.speculator = engine.speculator, None
     plain = complete(engine, requests)
     engine.speculator, engine.overlap, steps = speculator, overlap, watch(engine)

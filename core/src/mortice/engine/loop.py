@@ -105,8 +105,7 @@ class Engine:
         launched = self.runner.sample(computed)
         progress += self._retire()
         self._in_flight = launched
-        guessed = guesses and any(chunk.guess is not None for chunk in step)
-        return progress if self.overlap and not guessed else progress + self._retire()
+        return progress if self.overlap and not launched.guessed else progress + self._retire()
 
     def _guess(self) -> dict[Sequence, list[int]]:
         return self.speculator.guess(self.scheduler.running) if self.speculator else {}
@@ -128,6 +127,10 @@ class Engine:
         if (launched := self._in_flight) is None:
             return []
         self._in_flight, progress = None, self.scheduler.retire(launched.step, launched.wait())
+        if launched.guessed:
+            for chunk, one in zip(launched.step, progress, strict=True):
+                if one and one.token is not None:
+                    self.runner.sampler.keep(chunk.sequence, one.token)
         if launched.scores is not None:
             for index, logprobs in zip(launched.scored_chunks, launched.scores.read(), strict=True):
                 if one := progress[index]:

@@ -32,12 +32,14 @@ class Computed:
     wanted: dict[int, int]
     """The places that report log-probabilities, and their numbers of alternatives."""
     constrained: list[int]
+    guessed: bool
 
 
 @dataclass
 class Launched:
     step: list[Chunk]
     tokens: Tensor
+    guessed: bool
     done: torch.cuda.Event | None = None
     scored_chunks: list[int] = field(default_factory=list)
     scores: Scores | None = None
@@ -54,15 +56,16 @@ class Runner:
     def __init__(
         self, worker: Worker, packer: Packer, sampler: Sampler, encoder: ImageEncoder | None
     ) -> None:
-        self.worker, self._packer, self._sampler, self._encoder = worker, packer, sampler, encoder
+        self.worker, self._packer, self.sampler, self._encoder = worker, packer, sampler, encoder
 
     def forward(self, step: list[Chunk], runs: list[Run]) -> Computed:
-        scoring, wanted, constrained, decoding = [], {}, [], True
+        scoring, wanted, constrained, decoding, guessed = [], {}, [], True, False
         for index, chunk in enumerate(step):
             sequence, request = chunk.sequence, chunk.sequence.request
             decoding &= chunk.size == 1
+            guessed |= chunk.guess is not None
             if chunk.admitted:
-                self._sampler.admit(sequence)
+                self.sampler.admit(sequence)
             if request.prompt_logprobs is not None and sequence.unscored:
                 scoring.append(index)
             if request.logprobs is not None and chunk.samples:
@@ -79,7 +82,7 @@ class Runner:
         batch = worker.forward(packed, bool(scoring), image_rows, image_values=image_values)
         scores = [(i, one) for i in scoring for one in self._score_prompt(step[i], int(packed.offsets[i]))]
         all_greedy = packed.controls is None or not packed.controls[:, TEMPERATURE].any()
-        return Computed(step, batch, worker.logits(), all_greedy, scores, wanted, constrained)
+        return Computed(step, batch, worker.logits(), all_greedy, scores, wanted, constrained, guessed)
 
     def sample(self, computed: Computed) -> Launched:
         step, logits, wanted = computed.step, computed.logits, computed.wanted
@@ -87,9 +90,11 @@ class Runner:
         logprobs = None if places is None else logits[places].log_softmax(dim=1)
         if computed.constrained:
             self._constrain(step, computed.constrained, logits)
-        tokens = self._sampler.sample(logits, computed.batch, computed.all_greedy)
+        tokens = self.sampler.sample(logits, computed.batch, computed.all_greedy, not computed.guessed)
         usable = torch.clamp(tokens, min=0, out=self.worker.buffers.sampled[: len(step)])
-        launched = Launched(step, download(tokens), None, [*wanted], None, computed.prompt_scores)
+        launched = Launched(
+            step, download(tokens), computed.guessed, None, [*wanted], None, computed.prompt_scores
+        )
         if logprobs is not None:
             launched.scores = Scores.of(logprobs, usable[places], max(wanted.values()))
         if logits.is_cuda:
@@ -102,7 +107,7 @@ class Runner:
         for mask, place in zip(masks, places, strict=True):
             if (sequence := step[place].sequence).grammar is not None and not sequence.ended:
                 sequence.grammar.write_mask(sequence.tokens, mask)
-        self._sampler.forbid(logits, places, masks)
+        self.sampler.forbid(logits, places, masks)
 
     def _images(self, step: list[Chunk]) -> tuple[list[int], Tensor | None]:
         """The step's placeholder tokens and their embeddings. An image is encoded when it is first needed."""

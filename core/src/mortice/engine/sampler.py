@@ -76,13 +76,17 @@ class Sampler:
         allowed = torch.from_numpy(masks).to(device, non_blocking=True)
         self._ops.forbid(logits, upload(places, device).int(), allowed)
 
-    def sample(self, logits: Tensor, batch: Batch, all_greedy: bool) -> Tensor:
-        """Overwrites `logits`."""
+    def sample(self, logits: Tensor, batch: Batch, all_greedy: bool, count: bool) -> Tensor:
+        """Overwrites `logits`. Without `count`, the caller passes the tokens that it keeps to `keep`."""
         assert batch.controls is not None
-        if batch.adjusted is None:
-            return self._ops.sample(logits, batch.controls, all_greedy)
-        self._ops.penalise(logits, batch.adjusted, self._seen, self._bias, self._penalties)
-        places, rows = batch.adjusted.long().T
+        if batch.adjusted is not None:
+            self._ops.penalise(logits, batch.adjusted, self._seen, self._bias, self._penalties)
         tokens = self._ops.sample(logits, batch.controls, all_greedy)
-        self._seen[rows, tokens[places].clamp(min=0)] += 2
+        if batch.adjusted is not None and count:
+            places, rows = batch.adjusted.long().T
+            self._seen[rows, tokens[places].clamp(min=0)] += 2
         return tokens
+
+    def keep(self, sequence: Sequence, token: int) -> None:
+        if sequence.adjusted and sequence.row >= 0:
+            self._seen[sequence.row, token] += 2

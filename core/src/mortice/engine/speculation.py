@@ -86,8 +86,9 @@ class Speculator:
         for sequence in running:
             cost = self.row + self.key * sequence.computed
             needed = max(self.least_chance, MARGIN * cost / (cost + self.weights / len(running)))
-            # Penalty counts and grammars would have to be wound back after a wrong guess.
-            if needed >= 1 or sequence.adjusted or sequence.grammar:
+            # A guess has been seen before, so a repetition penalty holds. Counts and grammars would move on.
+            request = sequence.request
+            if needed >= 1 or request.frequency_penalty or request.presence_penalty or sequence.grammar:
                 continue
             sequence.guesser = sequence.guesser or Guesser(sequence.tokens)
             tokens = []
