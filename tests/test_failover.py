@@ -79,7 +79,7 @@ def test_a_list_is_an_order_of_preference_and_a_slow_compile_is_no_hang(tmp_path
         assert "Waiting for slow: building its kernel has taken 10 s" in server.log
 
 
-@pytest.mark.parametrize("blow", ["kill", "suspend"])
+@pytest.mark.parametrize("blow", ["kill", pytest.param("suspend", marks=pytest.mark.slow)])
 def test_streams_go_on_unchanged_when_the_engine_is_killed_or_frozen(tmp_path, windowed, blow):
     with serving(tmp_path, windowed[0], "--hang-timeout", 3, env=installed(tmp_path, "dawdler")) as server:
         sampled = {"temperature": 1, "seed": 5, "frequency_penalty": 0.5, "echo": True, "logprobs": 0}

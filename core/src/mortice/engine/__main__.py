@@ -82,7 +82,7 @@ def _last_words(error: BaseException) -> Failed:
 
 
 def main() -> None:
-    for number in signal.SIGINT, signal.SIGTERM:  # these may reach the whole group, and the front must drain
+    for number in signal.SIGINT, signal.SIGTERM:  # a service manager sends these to all; the front must drain
         signal.signal(number, signal.SIG_IGN)
     gc.disable()
     threading.Thread(target=_exit_with_front, daemon=True).start()

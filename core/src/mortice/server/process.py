@@ -43,7 +43,10 @@ class _Rank:
             descriptors = [theirs.fileno(), *shared]
             arguments = map(str, [settings.device, index, count, *descriptors])
             command = [sys.executable, "-P", "-m", "mortice.engine", *arguments]
-            self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2, pass_fds=descriptors)
+            # In a group of its own, so that Ctrl-C reaches only the front, even during the engine's imports.
+            self.process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=2, pass_fds=descriptors, process_group=0
+            )
         self.watchdog = Watchdog(self.process.pid, settings.hang_timeout)
         self.writer: asyncio.StreamWriter | None = None
         self.follows = False
