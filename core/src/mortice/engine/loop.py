@@ -16,20 +16,14 @@ from mortice.errors import one_line
 
 COMPILE_POLL_SECONDS = 0.002
 LEAST_INTERVAL, INTERVAL_PER_STREAM, LONGEST_INTERVAL = 0.025, 0.004, 0.1
-"""Seconds. Writing to a stream, and its reader's waking, take about a fiftieth of the second of these."""
+"""Seconds. A write to a stream takes about 0.1 ms from a CPU's model; these keep that to a few percent."""
 
 
 class Engine:
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        runner: Runner,
-        overlap: bool,
-        speculator: Speculator | None = None,
-        prefixes: PrefixFinder | None = None,
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Runner, overlap: bool) -> None:
         self.scheduler, self.runner, self.overlap = scheduler, runner, overlap
-        self.speculator, self.prefixes = speculator, prefixes
+        self.speculator: Speculator | None = None
+        self.prefixes: PrefixFinder | None = None
         self._in_flight: Launched | None = None
         self._compiler: GrammarCompiler | None = None
         self._compiling: dict[int, tuple[Request, Future[Grammar]]] = {}
@@ -101,7 +95,9 @@ class Engine:
         step, runs = self.prefixes.arrange(step) if self.prefixes else (step, [])
         computed = self.runner.forward(step, runs)
         if computed.constrained:
-            progress += self._retire()  # so does a grammar's mask, which is made while the device works
+            progress += (
+                self._retire()
+            )  # a grammar's mask follows its token, and is made while the device works
         launched = self.runner.sample(computed)
         progress += self._retire()
         self._in_flight = launched

@@ -4,6 +4,7 @@ A guess is kept only if the sampler draws it anyway, so no distribution changes.
 on tokens and sizes, never on a clock, so a request that runs alone takes the same steps every time.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -17,9 +18,6 @@ FIRST_CHANCES = (0.1, 0.25, 0.4, 0.55, 0.75, 0.85)
 LEARNING_RATE = 0.12
 MARGIN = 1.5
 """How many times its cost a guess must be expected to save."""
-_KIND_OF_LENGTH = [
-    sum(length >= least for least in MATCH_LENGTHS) - 1 for length in range(MATCH_LENGTHS[-1] + 1)
-]
 
 
 class Guesser:
@@ -57,7 +55,7 @@ class Guesser:
 
 
 def _kind(matched: int) -> int:
-    return _KIND_OF_LENGTH[min(matched, MATCH_LENGTHS[-1])]
+    return bisect_right(MATCH_LENGTHS, matched) - 1
 
 
 @dataclass(frozen=True)
