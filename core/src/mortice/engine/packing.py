@@ -19,8 +19,8 @@ Words = NDArray[np.int32]
 class Packed(NamedTuple):
     """For a graph, a step may be padded with one-token sequences on the null page."""
 
-    count: int  # type: ignore[assignment]
-    """Sequences before the padding."""
+    sequences: int
+    """Before the padding."""
     graphed: bool
     tokens: Words
     """A negative one, `~place`, is what the last step sampled at that place, and is still on the device."""
@@ -35,6 +35,7 @@ class Packed(NamedTuple):
     controls: NDArray[np.float32] | None = None
     adjusted: Words | None = None
     """[sequences that have penalties or biases, 2]: their places in the step, and their rows."""
+    all_greedy: bool = True
 
 
 def padding_only(size: int, groups: int) -> Packed:
@@ -68,7 +69,8 @@ class Packer:
         tables = self._tables[:, rows, : -(-int(lengths.max()) // self._page_size)]
 
         controls = self._controls[rows[:count]]
-        if controls[:, TEMPERATURE].any():
+        all_greedy = not controls[:, TEMPERATURE].any()
+        if not all_greedy:
             controls[:, UNIFORM] = uniform(self._seeds[rows[:count]], lengths[:count].astype(np.uint64))
         return Packed(
             count,
@@ -82,6 +84,7 @@ class Packer:
             tuple(runs),
             controls,
             np.array(adjusted, np.int32) if adjusted else None,
+            all_greedy,
         )
 
     def _read_sequences(self, step: list[Chunk]) -> tuple[list[int], list[tuple[int, int]]]:

@@ -14,7 +14,6 @@ from mortice.engine.sampler import Sampler, Scores, download, upload
 from mortice.engine.sequence import Chunk
 from mortice.engine.sharing import Run
 from mortice.engine.worker import Worker
-from mortice.ops.reference import TEMPERATURE
 from mortice.planning.memory import LOGIT_ROWS
 from mortice.plugin import ImageEncoder
 
@@ -81,8 +80,7 @@ class Runner:
         packed = self._packer.pack(step, runs, size)
         batch = worker.forward(packed, bool(scoring), image_rows, image_values=image_values)
         scores = [(i, one) for i in scoring for one in self._score_prompt(step[i], int(packed.offsets[i]))]
-        all_greedy = packed.controls is None or not packed.controls[:, TEMPERATURE].any()
-        return Computed(step, batch, worker.logits(), all_greedy, scores, wanted, constrained, guessed)
+        return Computed(step, batch, worker.logits(), packed.all_greedy, scores, wanted, constrained, guessed)
 
     def sample(self, computed: Computed) -> Launched:
         step, logits, wanted = computed.step, computed.logits, computed.wanted

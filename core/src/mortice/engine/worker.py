@@ -81,7 +81,7 @@ class Worker:
             self.attention.touch(int(step.slots.max()))
         batch = self._prepare(step)
         if self.graphs and step.graphed:
-            self._hidden = self.graphs.forward(batch)[: step.count]
+            self._hidden = self.graphs.forward(batch)[: step.sequences]
         elif image_rows:
             assert isinstance(self._model, Decoder)
             shape = len(image_rows), self._plan.facts.description.hidden_size

@@ -13,7 +13,6 @@ from mortice.plugin.simd import (
     I32,
     LANES,
     PANEL,
-    TILE_ROWS,
     Element,
     Pointer,
     Vector,
@@ -157,14 +156,14 @@ def few_rows(thread: int, threads: int, element: Element, *fields: Any) -> None:
     for panel in range(panels * thread // threads, panels * (thread + 1) // threads):
         words = _panel(job, codes, panel)
         for row in range(job.rows):
-            x, out = rows + row * stride, sums + row % TILE_ROWS * PANEL
+            x = rows + row * stride
             if codes.table:
-                _multiply_table(codes, table, words, x, x + depth, out)
+                _multiply_table(codes, table, words, x, x + depth, sums)
             elif codes.bits == 4:
-                _multiply_4(codes, table, words, x, x + depth, out)
+                _multiply_4(codes, table, words, x, x + depth, sums)
             else:
-                _multiply_8(codes, table, words, x, x + depth, out)
-            finish(job, element, out, row, 1, panel)
+                _multiply_8(codes, table, words, x, x + depth, sums)
+            finish(job, element, sums, row, 1, panel)
 
 
 @threaded
