@@ -17,11 +17,13 @@ from mortice.plugin.simd import (
     TILE_ROWS,
     Element,
     Pointer,
+    claim,
     copy_steps,
     inlined,
     load,
     multiply,
     multiply_packed,
+    offer,
     pointer,
     prefetch,
     size_of,
@@ -38,10 +40,9 @@ from mortice_attention_numba.softmax import (
     bend,
     conclude,
     mask,
-    raise_largest,
     weigh,
 )
-from mortice_attention_numba.tasks import BUNDLES, FINISHED, NEXT_BUNDLE, SHARES, Task, task_at
+from mortice_attention_numba.tasks import FINISHED, SHARES, Task, task_at
 
 KEY_BLOCK = 512
 ROW_STRIDE = KEY_BLOCK + PANEL
@@ -69,8 +70,9 @@ class Job(NamedTuple):
     scratch_bytes: int
     states: int
     tasks: int
-    bundles: int
+    ends: int
     counters: int
+    claims: int
     page_table: int
     table_stride: int
     q: int
@@ -134,6 +136,7 @@ def _begin(job: Job, task: Task, room: _Room, states: Pointer, element: Element)
         for head in range(task.kv_head * job.group, (task.kv_head + 1) * job.group):
             source = pointer(job.q, element) + ((task.query + query) * job.q_stride + head * job.head_dim)
             for i in range(0, job.width, LANES):
+                prefetch(source + (i + 8 * job.q_stride))
                 store(room.queries + (row * job.width + i), load(source + i, job.head_dim - i), LANES)
             sink = pointer(job.sinks, F32)[head] * LOG2_E if job.sinks and not task.share else LOWEST
             begin(states + row * (job.width + STATE_EXTRA), job.width, max(sink, LOWEST))
@@ -173,7 +176,10 @@ def _pack(job: Job, task: Task, room: _Room, block: int, count: int, element: El
                 sizes = (dim - column) * (first <= key < end), (dim - column) * (first <= key + 1 < end)
                 source = values + (slot * dim + column)
                 _pack_steps(
-                    room.values + (column * KEY_BLOCK + (key - block) * PANEL), source, source + dim, sizes
+                    room.values + (column * KEY_BLOCK + (key - block) * PANEL),
+                    source,
+                    source + dim,
+                    sizes,
                 )
 
 
@@ -181,22 +187,31 @@ def _pack(job: Job, task: Task, room: _Room, block: int, count: int, element: El
 def _soften(
     job: Job, task: Task, room: _Room, states: Pointer, top: int, rows: int, keys: tuple[int, int]
 ) -> None:
-    """Turn a tile's scores into weights. A loop's rows are independent, so they overlap in the processor."""
-    start, count, stride = keys[0], keys[1] - keys[0], job.width + STATE_EXTRA
+    """Turn a tile's scores into weights."""
+    start, count = keys[0], keys[1] - keys[0]
     bent = job.soft_cap != 0 or job.slopes != 0 or job.scale <= 0
     factor = LOG2_E if bent else job.scale * LOG2_E
-    for row in range(rows):
-        scores, position = room.scores + row * ROW_STRIDE, room.positions[top + row]
-        if bent:
-            head = task.kv_head * job.group + (top + row) % job.group
-            slope = pointer(job.slopes, F32)[head] if job.slopes else 0.0
-            bend(scores, count, job.scale, job.soft_cap, slope, start - position)
-        first, end = _visible(job, task, position)
-        mask(scores, count, first - start, end - start)
-        raise_largest(states + row * stride, job.width, scores, count, factor)
-    for row in range(rows):
-        at = row * ROW_STRIDE
-        weigh(states + row * stride, job.width, room.scores + at, count, factor, room.weights + at)
+    hidden = start < _visible(job, task, room.positions[top + rows - 1])[0]
+    if bent or hidden or keys[1] > _visible(job, task, room.positions[top])[1]:
+        for row in range(rows):
+            scores, position = room.scores + row * ROW_STRIDE, room.positions[top + row]
+            if bent:
+                head = task.kv_head * job.group + (top + row) % job.group
+                slope = pointer(job.slopes, F32)[head] if job.slopes else 0.0
+                bend(scores, count, job.scale, job.soft_cap, slope, start - position)
+            first, end = _visible(job, task, position)
+            mask(scores, count, first - start, end - start)
+    weigh(
+        states,
+        job.width,
+        room.scores,
+        room.weights,
+        ROW_STRIDE,
+        rows,
+        count,
+        factor,
+        start < task.start + KEY_BLOCK,
+    )
 
 
 @inlined
@@ -303,24 +318,20 @@ def _finish(job: Job, task: Task, states: Pointer, shares: int, element: Element
 def attend(thread: int, threads: int, element: Element, operand: Element, *fields: Any) -> None:
     """`fields` are a `Job`'s."""
     job = Job(*fields)
-    room, counters, ends = _room(job, thread, operand), pointer(job.counters, I64), pointer(job.bundles, I64)
-    bundle, bundles, shares = thread, counters[BUNDLES], counters[SHARES]
-    state_size = job.block_rows * (job.width + STATE_EXTRA)
-    while bundle < bundles:
-        for index in range(ends[bundle], ends[bundle + 1]):
-            # After its bundle, a thread most likely gets the one that keeps it in turn.
-            after = index + 1 if index + 1 < ends[bundle + 1] else ends[min(bundle + threads, bundles - 1)]
-            task, following = task_at(job.tasks, index), task_at(job.tasks, after)
-            states = pointer(job.states, F32) + (thread if shares == 1 else task.number * shares) * state_size
-            _attend(job, task, following, room, states + task.share * state_size, element)
-            if shares > 1:
-                if take_ticket(job.counters + 8 * (FINISHED + task.number)) < shares - 1:
-                    continue
-                counters[FINISHED + task.number] = 0
-            _finish(job, task, states, shares, element)
-        if bundles <= threads:
-            break
-        # Each bundle ends with one ticket, so whoever takes the last can set the counter back.
-        bundle = threads + take_ticket(job.counters + 8 * NEXT_BUNDLE)
-        if bundle == threads + bundles - 1:
-            counters[NEXT_BUNDLE] = 0
+    room, counters, ends = _room(job, thread, operand), pointer(job.counters, I64), pointer(job.ends, I64)
+    shares, state_size = counters[SHARES], job.block_rows * (job.width + STATE_EXTRA)
+    offer(job.claims, thread, ends[thread + 1] - ends[thread])
+    owner = thread
+    while True:
+        owner, left = claim(job.claims, thread, threads, owner, 1)
+        if not left:
+            return
+        index = ends[owner + 1] - left
+        task, following = task_at(job.tasks, index), task_at(job.tasks, index + (left > 1))
+        states = pointer(job.states, F32) + (thread if shares == 1 else task.number * shares) * state_size
+        _attend(job, task, following, room, states + task.share * state_size, element)
+        if shares > 1:
+            if take_ticket(job.counters + 8 * (FINISHED + task.number)) < shares - 1:
+                continue
+            counters[FINISHED + task.number] = 0
+        _finish(job, task, states, shares, element)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mortice.plugin import AttentionBatch, AttentionLayer, AttentionSpec, KernelLimits
 from mortice.plugin.memory import torch_dtype
-from mortice.plugin.simd import ELEMENTS, PANEL, operand_dtype, thread_count
+from mortice.plugin.simd import CLAIM_BYTES, ELEMENTS, PANEL, operand_dtype, thread_count
 from mortice_attention_numba.flash import Job, attend, scratch_bytes
 from mortice_attention_numba.softmax import STATE_EXTRA
 from mortice_attention_numba.tasks import FINISHED, NO_WINDOW, TASK_WORDS, divide
@@ -28,19 +28,21 @@ class NumbaKernel:
         self._max_shares = 2 * TASKS_PER_THREAD * self._threads
         blocks = limits.max_sequences + limits.max_tokens // self._block_queries
         most_tasks = max(blocks * spec.num_kv_heads, self._max_shares)
-        self._memory = scratch, states, tasks, bundles, counters = (
+        self._memory = scratch, states, tasks, ends, counters, claims = (
             torch.zeros(self._threads, scratch_bytes(rows, width), dtype=torch.uint8),
             torch.empty(self._max_shares, rows, width + STATE_EXTRA),
             torch.empty(most_tasks, TASK_WORDS, dtype=torch.int64),
-            torch.zeros(most_tasks + 1, dtype=torch.int64),
+            torch.zeros(self._threads + 1, dtype=torch.int64),
             torch.zeros(FINISHED + self._max_shares, dtype=torch.int64),
+            torch.zeros(self._threads, CLAIM_BYTES, dtype=torch.uint8),
         )
         self._shape = self._threads, spec.num_kv_heads, group, window, spec.causal, self._block_queries
-        self._division = tasks.data_ptr(), bundles.data_ptr(), counters.data_ptr()
+        self._division = tasks.data_ptr(), ends.data_ptr(), counters.data_ptr()
         self._fixed = (
             ELEMENTS[dtype], ELEMENTS[operand_dtype(dtype)], spec.num_heads, spec.num_kv_heads, group,
             spec.head_dim, spec.page_size, float(spec.scale), float(spec.soft_cap or 0), window, spec.causal,
             rows, width, scratch.data_ptr(), scratch.shape[1], states.data_ptr(), *self._division,
+            claims.data_ptr(),
         )  # fmt: skip
         # An empty step compiles the kernels, or loads them from the cache.
         divide(1, *self._shape, 0, 0, 0, 1, *self._division)

@@ -1,5 +1,5 @@
 """A row's running softmax. Its state is `width` weighted sums, a vector of partial sums of the weights,
-and the largest score so far, in base 2 and in every lane.
+and in every lane the reference: the score, in base 2, that has a weight of 1.
 """
 
 import math
@@ -7,7 +7,9 @@ import math
 from mortice.plugin.simd import (
     LANES,
     PANEL,
+    TILE_ROWS,
     Pointer,
+    Vector,
     broadcast,
     exp2,
     exp2_for,
@@ -19,12 +21,17 @@ from mortice.plugin.simd import (
     load,
     maximum,
     sigmoid,
+    stack_floats,
     store,
+    store_both,
 )
 
 STATE_EXTRA = 2 * LANES
+HEAVIEST = 2.0**24
+"""Weights up to this lose nothing, and leave their sums far from overflow."""
+_room_for_totals = stack_floats(TILE_ROWS * LANES)
 LOWEST = -3e38
-"""The largest score before any key. It is finite, so that differences of it are too."""
+"""The reference before any key. It is finite, so that differences of it are too."""
 
 
 @inlined
@@ -55,7 +62,7 @@ def mask(scores: Pointer, count: int, first: int, end: int) -> None:
 
 
 @inlined
-def raise_largest(state: Pointer, width: int, scores: Pointer, count: int, factor: float) -> None:
+def _raise_reference(state: Pointer, width: int, scores: Pointer, count: int, factor: float) -> None:
     """Make room in a state for these scores times `factor`, which is positive."""
     low = high = broadcast(-math.inf)
     for i in range(0, count, PANEL):
@@ -69,15 +76,40 @@ def raise_largest(state: Pointer, width: int, scores: Pointer, count: int, facto
 
 
 @inlined
-def weigh(state: Pointer, width: int, scores: Pointer, count: int, factor: float, weights: Pointer) -> None:
-    total, largest = load(state + width, LANES), load(state + (width + LANES), LANES)
+def _exponentiate(scores: Pointer, count: int, factor: float, reference: Vector, weights: Pointer) -> Vector:
+    total = broadcast(0)
     for i in range(0, count, PANEL):
-        low = exp2_for(weights, load(scores + i, LANES) * factor - largest)
-        high = exp2_for(weights, load(scores + (i + LANES), LANES) * factor - largest)
-        store(weights + i, low, LANES)
-        store(weights + (i + LANES), high, LANES)
+        low = exp2_for(weights, load(scores + i, LANES) * factor - reference)
+        high = exp2_for(weights, load(scores + (i + LANES), LANES) * factor - reference)
+        store_both(weights + i, low, high)
         total += low + high
-    store(state + width, total, LANES)
+    return total
+
+
+@inlined
+def weigh(
+    states: Pointer, width: int, scores: Pointer, weights: Pointer, stride: int,
+    rows: int, count: int, factor: float, first: bool,
+) -> None:  # fmt: skip
+    """Turn a tile's scores, times `factor`, into weights. A loop's rows overlap in the processor.
+
+    Later keys seldom score far above the `first`, so the references stay until they prove too low.
+    """
+    size, totals, stale = width + STATE_EXTRA, _room_for_totals(), first
+    while True:
+        for row in range(rows if stale else 0):
+            _raise_reference(states + row * size, width, scores + row * stride, count, factor)
+        heaviest = broadcast(0)
+        for row in range(rows):
+            sums, at = states + (row * size + width), row * stride
+            total = _exponentiate(scores + at, count, factor, load(sums + LANES, LANES), weights + at)
+            store(totals + row * LANES, total + load(sums, LANES), LANES)
+            heaviest = maximum(heaviest, total)
+        if stale or lane_max(heaviest) <= HEAVIEST:
+            break
+        stale = True
+    for row in range(rows):
+        store(states + (row * size + width), load(totals + row * LANES, LANES), LANES)
 
 
 @inlined

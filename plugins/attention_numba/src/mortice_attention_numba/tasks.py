@@ -1,4 +1,4 @@
-"""Cuts a step into tasks, once for all its layers, and deals them into bundles that threads take in turn.
+"""Cuts a step into tasks, once for all its layers, and gives each thread an equal run of them.
 
 A task is one KV head of one sequence, for a block of queries and a share of the keys. Its rows are
 every query head of every query, so that the keys are read once for the whole group.
@@ -13,8 +13,6 @@ ROWS_PER_READ = 8
 """Reading a key from memory takes as long as multiplying it by this many rows."""
 KEYS_PER_ROW = 48
 """What a row costs before it has any keys."""
-LEAST_BUNDLE = 4000
-"""In rows times keys. Below this, taking a bundle costs more than it evens out."""
 
 
 class Task(NamedTuple):
@@ -35,10 +33,8 @@ class Task(NamedTuple):
 
 
 TASK_WORDS = len(Task._fields)
-BUNDLES, SHARES, NEXT_BUNDLE = 0, 1, 16
-"""Places among the counters, with the one that threads write on a line of its own."""
-FINISHED = 32
-"""From here on, the finished shares of each task."""
+SHARES, FINISHED = 0, 16
+"""Places among the counters. The second is the first of many: the finished shares of each task."""
 
 
 @inlined
@@ -54,23 +50,24 @@ def _cost(task: Task, group: int) -> int:
 
 
 @inlined
-def _bundle(tasks: int, count: int, group: int, threads: int, ends: Pointer) -> int:
-    """Bundles shrink towards the end, so that threads finish together. Gives their number."""
-    left, held, bundles = 0, 0, 0
-    for index in range(count):
-        left += _cost(task_at(tasks, index), group)
-    for index in range(count):
-        held += _cost(task_at(tasks, index), group)
-        if held >= max(left // (2 * threads), LEAST_BUNDLE) or index == count - 1:
-            left, held, bundles = left - held, 0, bundles + 1
-            ends[bundles] = index + 1
-    return bundles
+def _deal(tasks: int, count: int, group: int, threads: int, ends: Pointer) -> None:
+    """A task goes to the thread whose part of the whole cost has its middle."""
+    whole = so_far = index = 0
+    for other in range(count):
+        whole += _cost(task_at(tasks, other), group)
+    for thread in range(1, threads + 1):
+        while index < count:
+            cost = _cost(task_at(tasks, index), group)
+            if (2 * so_far + cost) * threads > 2 * whole * thread:
+                break
+            so_far, index = so_far + cost, index + 1
+        ends[thread] = index
 
 
 @threaded
 def divide(
     _: int, __: int, threads: int, kv_heads: int, group: int, window: int, causal: bool, block_queries: int,
-    sequences: int, query_offsets: int, kv_lengths: int, shares: int, tasks: int, bundles: int, counters: int,
+    sequences: int, query_offsets: int, kv_lengths: int, shares: int, tasks: int, ends: int, counters: int,
 ) -> None:  # fmt: skip
     offsets, count = pointer(query_offsets, I32), 0
     for sequence in range(sequences):
@@ -90,5 +87,5 @@ def divide(
                 for word, value in enumerate((*place, start * PANEL, stop * PANEL, count // shares, share)):
                     pointer(tasks, I64)[count * TASK_WORDS + word] = value
                 count += 1
-    pointer(counters, I64)[BUNDLES] = _bundle(tasks, count, group, threads, pointer(bundles, I64))
+    _deal(tasks, count, group, threads, pointer(ends, I64))
     pointer(counters, I64)[SHARES] = shares

@@ -1,24 +1,20 @@
 """The ops for CPUs, in numba."""
 
-import math
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from mortice.ops.cpu import linear, quantized, rows, sampling
+from mortice.ops.cpu import compact, linear, quantized, rows, sampling
+from mortice.ops.cpu.shelf import Shelf
 from mortice.ops.layers import Linear, Norm
 from mortice.ops.quantized import Quantized, to_panels
-from mortice.ops.quantized import pack as pack_codes
 from mortice.ops.reference import TorchOps
 from mortice.plugin import Activation
 from mortice.plugin.memory import lazy_zeros
-from mortice.plugin.simd import ELEMENTS, PANEL, operand_dtype, thread_count
+from mortice.plugin.simd import ELEMENTS, operand_dtype, thread_count
 from mortice.plugin.simd.tape import in_python
 
-ARENA_BYTES = 2**28
-PANELS_AT_A_TIME = 64
 THREADED_TOKENS = 16
 """Fewer rows than this are done faster than a second thread wakes."""
 
@@ -37,16 +33,7 @@ class CpuOps(TorchOps):
         self._threads = thread_count()
         self._operand_dtype = operand_dtype(dtype)
         self._element, self._operand = ELEMENTS[dtype], ELEMENTS[self._operand_dtype]
-        self._arena = self._scratch = torch.empty(0, 0)
-        self._scratch_bytes = 0
-
-    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Weights lie end to end on huge pages, so that a prefetch past one layer starts on the next."""
-        size = math.prod(shape) * dtype.itemsize
-        if size > len(self._arena):
-            self._arena = lazy_zeros((max(size, ARENA_BYTES),), torch.uint8, self.device)
-        taken, self._arena = self._arena[:size], self._arena[size:]
-        return taken.view(dtype).view(shape)
+        self._shelf, self._scratch, self._scratch_bytes = Shelf(dtype), torch.empty(0), 0
 
     def _make_room(self, elements: int) -> None:
         if (needed := 4 * elements) > self._scratch_bytes:
@@ -60,41 +47,23 @@ class CpuOps(TorchOps):
         activation: Activation | None = None,
         gated: bool = False,
     ) -> Linear:
-        inputs = weight.shape[1]
-        shape = inputs, weight.shape[0] // (1 + gated), activation, gated
         bias = None if bias is None else to_panels(bias.to(torch.float32, copy=True), gated).contiguous()
-        if isinstance(weight, Tensor):
-            self._make_room(linear.block_elements(inputs + 1))
-            return Linear(self._pack_floats(weight, gated), bias, *shape)
-        words, packing = pack_codes(weight, gated, self.device)
-        depth = words.shape[1] * packing.group
-        self._make_room(linear.block_elements(depth) + depth * PANEL)
-        return Linear(self._allocate(words.shape, torch.int32).copy_(words), bias, *shape, packing)
-
-    def _pack_floats(self, weight: Tensor, gated: bool) -> Tensor:
-        """[panels, inputs / together, PANEL, together]. It goes a few panels at a time, to spare memory."""
-        # The bfloat16 dot product takes two neighbouring inputs in one 32-bit word.
-        word = torch.int32 if self._operand_dtype == torch.bfloat16 else self.dtype
-        together, odd = word.itemsize // self.dtype.itemsize, weight.shape[1] % 2
-        parts, width = torch.unflatten(weight, 0, (1 + gated, -1)), PANEL // (1 + gated)
-        shape = -(-parts.shape[1] // width), (weight.shape[1] + odd) // together, PANEL, together
-        packed = self._allocate(shape, self.dtype)
-        pieces = zip(
-            packed.split(PANELS_AT_A_TIME), parts.split(PANELS_AT_A_TIME * width, dim=1), strict=True
+        packed, packing = self._shelf.put(weight, gated)
+        self._make_room(linear.block_elements(self._shelf.places[packed.data_ptr()].depth))
+        return Linear(
+            packed, bias, weight.shape[1], weight.shape[0] // (1 + gated), activation, gated, packing
         )
-        for target, piece in pieces:
-            panels = to_panels(piece.flatten(0, 1), gated).to(self.dtype)
-            target.view(word)[..., 0] = (F.pad(panels, (0, 1)) if odd else panels).contiguous().view(word).mT
-        return packed
 
     def _threads_for(self, tokens: int) -> int:
         return self._threads if tokens >= THREADED_TOKENS else 1
 
     def embed(self, tokens: Tensor, table: Linear, scale: float = 1.0) -> Tensor:
-        count, out = len(tokens), torch.empty(len(tokens), table.inputs)
-        packed = table.weight.data_ptr(), table.inputs, table.weight.shape[3]
-        listed = tokens.data_ptr(), count, float(scale)
-        linear.unpack_rows(self._threads_for(count), self._element, *packed, *listed, out.data_ptr())
+        out, listed = torch.empty(len(tokens), table.inputs), (tokens.data_ptr(), float(scale))
+        threads, job = self._threads_for(len(tokens)), self._job(tokens, table, None, out, True, False)
+        if table.weight.dtype == torch.int32:
+            compact.embed(threads, self._operand, *listed, *job)
+        else:
+            linear.embed(threads, self._element, table.weight.shape[3], *listed, *job)
         return out
 
     def _norm(self, x: Tensor, norm: Norm, out: Tensor, add: bool) -> Tensor:
@@ -117,16 +86,23 @@ class CpuOps(TorchOps):
     def norm_add(self, x: Tensor, norm: Norm, residual: Tensor) -> None:
         self._norm(x, norm, residual, add=True)
 
+    def _job(
+        self, x: Tensor, layer: Linear, norm: Norm | None, out: Tensor, wide: bool, add: bool
+    ) -> tuple[float, ...]:
+        return (
+            x.data_ptr(), x.shape[0], layer.inputs, *_norm_arguments(norm),
+            *self._shelf.places[layer.weight.data_ptr()],
+            _address(layer.bias), linear.ACTIVATIONS[layer.activation], layer.gated,
+            out.data_ptr(), layer.outputs, wide, add, self._scratch.data_ptr(), self._scratch_bytes,
+        )  # fmt: skip
+
     def _linear(
         self, x: Tensor, layer: Linear, norm: Norm | None, out: Tensor, wide: bool, add: bool
     ) -> Tensor:
-        job = (
-            x.data_ptr(), x.shape[0], layer.inputs, *_norm_arguments(norm),
-            layer.weight.data_ptr(), _address(layer.bias), linear.ACTIVATIONS[layer.activation], layer.gated,
-            out.data_ptr(), layer.outputs, wide, add, self._scratch.data_ptr(), self._scratch_bytes,
-        )  # fmt: skip
+        job = self._job(x, layer, norm, out, wide, add)
         if (packing := layer.packing) is None:
-            linear.linear(self._threads, self._element, self._operand, *job)
+            kernels = compact if layer.weight.dtype == torch.int32 else linear
+            kernels.linear(self._threads, self._element, self._operand, *job)
             return out
         codes = (
             packing.bits,

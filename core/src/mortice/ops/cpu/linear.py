@@ -4,10 +4,12 @@ Weights are cut into panels of `PANEL` outputs, each contiguous along the inputs
 reads its share of them as one stream. In a gated layer a panel is half gate and half up.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from mortice.ops.cpu.rows import copy, normalise
 from mortice.plugin.simd import (
+    BYTE,
     F32,
     I32,
     LANES,
@@ -33,7 +35,8 @@ ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2}
 BLOCK_ELEMENTS = 160 * 1024
 """Inputs that a thread keeps in its L2 cache while the weights stream past."""
 MIN_BLOCK_ROWS = 48
-PREFETCH_ELEMENTS = 2048
+NEAR_BYTES = 6144
+LINE = 64
 tile_room = stack_floats(TILE_ROWS * PANEL)
 
 
@@ -47,7 +50,14 @@ class Job(NamedTuple):
     norm_weight: int
     norm_bias: int
     eps: float
+    depth: int
+    """The inputs, and their padding."""
     weight: int
+    panel_bytes: int
+    next_weight: int
+    """Of the layer that most likely follows."""
+    next_panels: int
+    next_panel_bytes: int
     bias: int
     activation: int
     gated: bool
@@ -69,8 +79,8 @@ _row_stride = compiled(row_stride)
 
 
 def block_elements(depth: int) -> int:
-    """What one thread needs for a block of rows."""
-    return max(BLOCK_ELEMENTS, MIN_BLOCK_ROWS * row_stride(depth))
+    """What one thread needs for a block of rows, and a spare panel."""
+    return max(BLOCK_ELEMENTS, MIN_BLOCK_ROWS * row_stride(depth)) + depth * PANEL
 
 
 @compiled
@@ -80,18 +90,6 @@ def blocking(job: Job, depth: int) -> tuple[int, int, int]:
     blocks = -(-job.rows // (max(BLOCK_ELEMENTS // stride, MIN_BLOCK_ROWS) // TILE_ROWS * TILE_ROWS))
     panels = -(-job.outputs // (LANES if job.gated else PANEL))
     return -(-job.rows // (blocks * TILE_ROWS)) * TILE_ROWS, stride, panels
-
-
-@inlined
-def tiling(rows: int) -> tuple[int, int, int]:
-    """How many tiles, the least height, and how many have a row more. A low tile waits on its own sums."""
-    tiles = -(-rows // TILE_ROWS)
-    return tiles, rows // tiles, rows % tiles
-
-
-@inlined
-def tile_rows(tile: int, least: int, taller: int) -> tuple[int, int]:
-    return tile * least + min(tile, taller), least + (tile < taller)
 
 
 @inlined
@@ -147,59 +145,138 @@ def finish(job: Job, element: Element, sums: Pointer, top: int, rows: int, panel
         _write(job, pointer(job.out, element), sums, top, rows, panel)
 
 
+class Block(NamedTuple):
+    """The rows that a thread has made ready, as operands."""
+
+    rows: Pointer
+    stride: int
+    depth: int
+    top: int
+    tiles: int
+    least: int
+    """The height of a tile, or one less. A low tile would wait on its own sums."""
+    taller: int
+    spare: Pointer
+    """Room for one panel of operands."""
+
+
+class Tile(NamedTuple):
+    rows: Pointer
+    stride: int
+    depth: int
+    height: int
+    sums: Pointer
+    ahead: Pointer
+    step: int
+    """The bytes from `ahead` on that it prefetches for each input."""
+
+
+class Panel(NamedTuple):
+    number: int
+    address: int
+    coming: int
+    """The address of the panel that this thread takes next, which may be another layer's."""
+    coming_bytes: int
+
+
+@inlined
+def place_row(job: Job, _: Any, element: Element, row: int, out: Pointer, depth: int, __: Pointer) -> None:
+    read_row(job, element, row, out)
+    for place in range(job.inputs, depth):
+        out[place] = 0
+
+
+@inlined
+def multiply_plain(tile: Tile, b: Pointer) -> None:
+    a, stride, depth, height, sums, ahead, step = tile
+    multiply_packed(height, sums, PANEL, a, stride, b, PANEL, depth, False, ahead, ahead + LINE, step)
+
+
+def over_tiles(multiply: Callable[..., None]) -> Callable[..., None]:
+    """Make what multiplies a block by a panel, through `multiply(tile, number, b)`."""
+
+    @inlined
+    def multiply_panel(job: Job, element: Element, block: Block, panel: Panel, b: Any) -> None:
+        sums = tile_room()
+        # The tiles share the fetch of the next panel. One alone waits on memory, and looks just ahead.
+        coming, share = panel.coming, panel.coming_bytes // block.tiles
+        if block.tiles == 1:
+            coming, share = panel.address + NEAR_BYTES, job.panel_bytes
+        step = -(-share // block.depth)
+        for tile in range(block.tiles):
+            row, height = tile * block.least + min(tile, block.taller), block.least + (tile < block.taller)
+            expect(job, element, block.top + row, height, panel.number)
+            a, ahead = block.rows + row * block.stride, pointer(coming + tile * share, BYTE)
+            multiply(Tile(a, block.stride, block.depth, height, sums, ahead, step), tile, b)
+            finish(job, element, sums, block.top + row, height, panel.number)
+
+    return multiply_panel
+
+
+@inlined
+def _multiply_tile(tile: Tile, _: int, b: Pointer) -> None:
+    multiply_plain(tile, b)
+
+
+multiply_panel = over_tiles(_multiply_tile)
+
+
+def over_panels(place: Callable[..., None], multiply: Callable[..., None]) -> Callable[..., None]:
+    """Make a thread's share of a layer, for one format of weights. `form` is that format's own."""
+
+    @inlined
+    def work(thread: int, threads: int, job: Job, form: Any, element: Element, operand: Element) -> None:
+        depth, size = job.depth, job.panel_bytes
+        block_rows, stride, panels = blocking(job, depth)
+        units = -(-job.rows // block_rows) * panels
+        first, end = units * thread // threads, units * (thread + 1) // threads
+        spare = pointer(job.scratch + thread * job.scratch_bytes, operand)
+        rows, following = spare + depth * PANEL, job.next_panels * thread // threads * job.next_panel_bytes
+        for number in range(first // panels, -(-end // panels)):
+            top = number * block_rows
+            count = min(block_rows, job.rows - top)
+            for row in range(count):
+                place(job, form, element, top + row, rows + row * stride, depth, spare)
+            tiles = -(-count // TILE_ROWS)
+            block = Block(rows, stride, depth, top, tiles, count // tiles, count % tiles, spare)
+            left = end - number * panels
+            for panel in range(max(first - number * panels, 0), min(left, panels)):
+                coming = job.weight + (panel + 1 if panel + 1 < panels else 0) * size, size
+                if panel + 1 == left:
+                    coming = job.next_weight + following, job.next_panel_bytes
+                multiply(job, form, element, block, Panel(panel, job.weight + panel * size, *coming))
+
+    return work
+
+
+@inlined
+def _multiply(job: Job, _: None, element: Element, block: Block, panel: Panel) -> None:
+    multiply_panel(job, element, block, panel, pointer(panel.address, element))
+
+
+_work = over_panels(place_row, _multiply)
+
+
 @threaded
 def linear(thread: int, threads: int, element: Element, operand: Element, *fields: Any) -> None:
-    job = Job(*fields)
-    depth = job.inputs + job.inputs % 2
-    block_rows, stride, panels = blocking(job, depth)
-    units = -(-job.rows // block_rows) * panels
-    a, sums, prepared = pointer(job.scratch + thread * job.scratch_bytes, operand), tile_room(), -1
-    tiles = least = taller = share = fetched = 0
+    _work(thread, threads, Job(*fields), None, element, operand)
 
-    for unit in range(units * thread // threads, units * (thread + 1) // threads):
-        block, panel = divmod(unit, panels)
-        top = block * block_rows
-        if block != prepared:
-            prepared, count = block, min(block_rows, job.rows - top)
-            tiles, least, taller = tiling(count)
-            share, fetched = depth * LANES // tiles, -(-LANES // tiles)
-            for row in range(count):
-                read_row(job, element, top + row, a + row * stride)
-                a[row * stride + job.inputs] = 0
 
-        size = depth * PANEL
-        b = pointer(job.weight, element) + panel * size
-        for tile in range(tiles):
-            if tiles == 1:  # it waits on memory, and looks just ahead
-                ahead, apart, step = b + PREFETCH_ELEMENTS, PANEL, PANEL
-            else:  # they share the fetch of the next panel
-                ahead, apart, step = b + (size + tile * share), depth * LANES, fetched
-            row, height = tile_rows(tile, least, taller)
-            expect(job, element, top + row, height, panel)
-            rows = a + row * stride
-            multiply_packed(
-                height, sums, PANEL, rows, stride, b, PANEL, depth, False, ahead, ahead + apart, step
-            )
-            finish(job, element, sums, top + row, height, panel)
+@compiled
+def copy_column(out: Pointer, panel: Pointer, column: int, inputs: int, together: int, scale: float) -> None:
+    """One output's weights as float32, from a panel whose inputs lie `together` at a time."""
+    for k in range(0, inputs, together):
+        width = min(together, inputs - k)
+        store(out + k, load(panel + (k * PANEL + column * together), width) * scale, width)
 
 
 @threaded
-def unpack_rows(
-    thread: int,
-    threads: int,
-    element: Element,
-    weight: int,
-    inputs: int,
-    together: int,
-    rows: int,
-    count: int,
-    scale: float,
-    out: int,
+def embed(
+    thread: int, threads: int, element: Element, together: int, tokens: int, scale: float, *fields: Any
 ) -> None:
-    """Copy the listed rows of a packed weight, whose inputs lie `together` at a time, to float32."""
-    for i in range(count * thread // threads, count * (thread + 1) // threads):
-        panel, column = divmod(pointer(rows, I32)[i], PANEL)
-        source = pointer(weight, element) + (panel * (inputs + inputs % 2) * PANEL + column * together)
-        for k in range(0, inputs, together):
-            width = min(together, inputs - k)
-            store(pointer(out, F32) + (i * inputs + k), load(source + k * PANEL, width) * scale, width)
+    """Write the weights of the listed outputs to `out`."""
+    job = Job(*fields)
+    for i in range(job.rows * thread // threads, job.rows * (thread + 1) // threads):
+        number, column = divmod(pointer(tokens, I32)[i], PANEL)
+        panel = pointer(job.weight + number * job.panel_bytes, element)
+        copy_column(pointer(job.out, F32) + i * job.inputs, panel, column, job.inputs, together, scale)

@@ -6,7 +6,18 @@ A few rows are multiplied by the codes as they are read. For more, each panel is
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from mortice.ops.cpu.linear import Job, blocking, expect, finish, read_row, tile_room, tile_rows, tiling
+from mortice.ops.cpu.linear import (
+    Block,
+    Job,
+    Panel,
+    blocking,
+    finish,
+    multiply_panel,
+    over_panels,
+    place_row,
+    read_row,
+    tile_room,
+)
 from mortice.ops.quantized import ZERO_MASK
 from mortice.plugin.simd import (
     F32,
@@ -18,12 +29,12 @@ from mortice.plugin.simd import (
     Vector,
     broadcast,
     compiled,
+    inlined,
     lane_sum,
     load,
     load_field,
     load_masked_floats,
     look_up,
-    multiply_packed,
     pointer,
     prefetch,
     store,
@@ -87,7 +98,6 @@ def _decoders(bits: int, tabled: bool) -> tuple[Callable[..., Any], Callable[...
                 offset = _zero(words + column) * scale
                 for line in range(lines):
                     own = words + ((line + 1) * PANEL + column)
-                    prefetch(own + PREFETCH_WORDS)
                     for place in range(0, per_word, 2):
                         first, second = value(table, own, place), value(table, own, place + 1)
                         steps = out + (line * per_word + place) * PANEL
@@ -113,23 +123,17 @@ _multiply_table, _unpack_table = _decoders(4, tabled=True)
 
 
 @compiled
-def _place_row(job: Job, codes: Codes, element: Element, row: int, out: Pointer, spare: Pointer) -> None:
+def _place_row(
+    job: Job, codes: Codes, element: Element, row: int, out: Pointer, depth: int, spare: Pointer
+) -> None:
     """A row of inputs in the order of the codes. `spare` has room for another."""
-    depth = codes.groups * codes.group
     if codes.order:
         read_row(job, element, row, spare + 1)
         spare[0] = 0
         for place in range(depth):
             out[place] = spare[pointer(codes.order, I32)[place] + 1]
     else:
-        read_row(job, element, row, out)
-        for place in range(job.inputs, depth):
-            out[place] = 0
-
-
-@compiled
-def _panel(job: Job, codes: Codes, panel: int) -> Pointer:
-    return pointer(job.weight, I32) + panel * codes.groups * (1 + codes.group * codes.bits // 32) * PANEL
+        place_row(job, codes, element, row, out, depth, spare)
 
 
 @compiled
@@ -141,12 +145,12 @@ def _table(codes: Codes) -> Vector:
 def few_rows(thread: int, threads: int, element: Element, *fields: Any) -> None:
     """`fields` are those of `Codes`, and then a `Job`'s."""
     codes, job, sums = Codes(*fields[:5]), Job(*fields[5:]), tile_room()
-    depth, table = codes.groups * codes.group, _table(codes)
+    depth, table = job.depth, _table(codes)
     _, stride, panels = blocking(job, depth + codes.groups)
     rows = pointer(job.scratch + thread * job.scratch_bytes, F32)
     for row in range(job.rows):
         x = rows + row * stride
-        _place_row(job, codes, element, row, x, x + stride)
+        _place_row(job, codes, element, row, x, depth, x + stride)
         for group in range(codes.groups):
             total = broadcast(0)
             for place in range(group * codes.group, (group + 1) * codes.group, LANES):
@@ -154,7 +158,7 @@ def few_rows(thread: int, threads: int, element: Element, *fields: Any) -> None:
             x[depth + group] = lane_sum(total)
 
     for panel in range(panels * thread // threads, panels * (thread + 1) // threads):
-        words = _panel(job, codes, panel)
+        words = pointer(job.weight + panel * job.panel_bytes, I32)
         for row in range(job.rows):
             x = rows + row * stride
             if codes.table:
@@ -166,37 +170,21 @@ def few_rows(thread: int, threads: int, element: Element, *fields: Any) -> None:
             finish(job, element, sums, row, 1, panel)
 
 
+@inlined
+def _unpack_and_multiply(job: Job, codes: Codes, element: Element, block: Block, panel: Panel) -> None:
+    words, table = pointer(panel.address, I32), _table(codes)
+    if codes.table:
+        _unpack_table(codes, table, words, block.spare)
+    elif codes.bits == 4:
+        _unpack_4(codes, table, words, block.spare)
+    else:
+        _unpack_8(codes, table, words, block.spare)
+    multiply_panel(job, element, block, panel, block.spare)
+
+
+_work = over_panels(_place_row, _unpack_and_multiply)
+
+
 @threaded
 def many_rows(thread: int, threads: int, element: Element, operand: Element, *fields: Any) -> None:
-    """The scratch holds an unpacked panel, and then a block of rows."""
-    codes, job, sums = Codes(*fields[:5]), Job(*fields[5:]), tile_room()
-    depth, table = codes.groups * codes.group, _table(codes)
-    block_rows, stride, panels = blocking(job, depth)
-    units, prepared = -(-job.rows // block_rows) * panels, -1
-    b = pointer(job.scratch + thread * job.scratch_bytes, operand)
-    a = b + depth * PANEL
-
-    for unit in range(units * thread // threads, units * (thread + 1) // threads):
-        block, panel = divmod(unit, panels)
-        top = block * block_rows
-        count = min(block_rows, job.rows - top)
-        if block != prepared:
-            prepared = block
-            for row in range(count):
-                _place_row(job, codes, element, top + row, a + row * stride, b)
-
-        words = _panel(job, codes, panel)
-        if codes.table:
-            _unpack_table(codes, table, words, b)
-        elif codes.bits == 4:
-            _unpack_4(codes, table, words, b)
-        else:
-            _unpack_8(codes, table, words, b)
-        tiles, least, taller = tiling(count)
-        for tile in range(tiles):
-            row, height = tile_rows(tile, least, taller)
-            expect(job, element, top + row, height, panel)
-            multiply_packed(
-                height, sums, PANEL, a + row * stride, stride, b, PANEL, depth, False, None, None, 0
-            )
-            finish(job, element, sums, top + row, height, panel)
+    _work(thread, threads, Job(*fields[5:]), Codes(*fields[:5]), element, operand)

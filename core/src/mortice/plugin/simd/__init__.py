@@ -3,11 +3,13 @@
 Everything compiles for any x86-64 or Arm processor, and uses the widest instructions found.
 """
 
+from mortice.plugin.simd.claims import CLAIM_BYTES, claim, offer
 from mortice.plugin.simd.codes import load_field, load_masked_floats, look_up
 from mortice.plugin.simd.compiling import compiled, inlined
 from mortice.plugin.simd.host import LANES, PANEL, TILE_ROWS
 from mortice.plugin.simd.kernels import threaded
 from mortice.plugin.simd.pointers import (
+    BYTE,
     ELEMENTS,
     F32,
     I32,
@@ -35,12 +37,16 @@ from mortice.plugin.simd.vectors import (
     lane_numbers,
     lane_sum,
     load,
+    load_everywhere,
     maximum,
     sigmoid,
     store,
+    store_both,
 )
 
 __all__ = [
+    "BYTE",
+    "CLAIM_BYTES",
     "ELEMENTS",
     "F32",
     "I32",
@@ -53,6 +59,7 @@ __all__ = [
     "Pointer",
     "Vector",
     "broadcast",
+    "claim",
     "compiled",
     "copy_steps",
     "exp2",
@@ -63,12 +70,14 @@ __all__ = [
     "lane_numbers",
     "lane_sum",
     "load",
+    "load_everywhere",
     "load_field",
     "load_masked_floats",
     "look_up",
     "maximum",
     "multiply",
     "multiply_packed",
+    "offer",
     "operand_dtype",
     "pointer",
     "prefetch",
@@ -77,6 +86,7 @@ __all__ = [
     "size_of",
     "stack_floats",
     "store",
+    "store_both",
     "store_steps",
     "take_ticket",
     "thread_count",

@@ -126,3 +126,12 @@ def narrow(builder: Any, vector: Any, element: Any) -> Any:
         rounded = builder.or_(rounded, builder.lshr(builder.xor(bits, size), _words(16)))
     is_nan = builder.fcmp_unordered("uno", vector, vector)
     return builder.trunc(builder.select(is_nan, _words(0x7FFF), rounded), HALF_WORDS)
+
+
+def narrow_both(builder: Any, low: Any, high: Any, element: Any) -> Any:
+    if element == BFLOAT16 and BF16_DOT:
+        both = ir.VectorType(_BFLOAT, 2 * LANES)
+        return call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", both, high, low)
+    return shuffle(
+        builder, narrow(builder, low, element), narrow(builder, high, element), [*range(2 * LANES)]
+    )

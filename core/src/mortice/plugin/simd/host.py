@@ -9,7 +9,7 @@ _listed = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU
 _features = {feature[1:] for feature in _listed.split(",") if feature.startswith("+")}
 _x86 = platform.machine().lower() in ("x86_64", "amd64")
 
-BF16_DOT = {"avx512bf16", "avx512bw"} <= _features
+BF16_DOT = {"avx512bf16", "avx512bw", "avx512dq"} <= _features
 HALF_CONVERSIONS = "f16c" in _features or not _x86
 
 PERMUTE_LANES = 16 if "avx512f" in _features else 8 if "avx2" in _features else 0

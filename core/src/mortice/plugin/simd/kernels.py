@@ -50,14 +50,15 @@ def threaded(worker: Callable[Concatenate[int, int, P], None]) -> Callable[Conca
 
     Its arguments are numbers, and it is compiled once for each combination of their types.
     """
-    dispatcher, folder = compiled(worker), Path(inspect.getfile(worker)).parent
+    dispatcher, file = compiled(worker), Path(inspect.getfile(worker))
 
     @cache
     def variant(*classes: type) -> tuple[Any, struct.Struct]:
         kinds = [numba.from_dtype(np.dtype(one)) for one in classes]
-        name = f"{worker.__name__}_{''.join(np.dtype(one).char for one in classes)}".replace("?", "_")
+        letters = "".join(np.dtype(one).char for one in classes).replace("?", "_")
+        name = f"{file.stem}_{worker.__name__}_{letters}"
         compiler = partial(numba.cfunc, types.void(*[types.int64] * 3))
-        entry = cached(compiler, _entry, name, folder, _worker=dispatcher, _arguments=_reader(kinds))
+        entry = cached(compiler, _entry, name, file.parent, _worker=dispatcher, _arguments=_reader(kinds))
         return entry, struct.Struct(
             "qqq" + "".join("d" if isinstance(kind, types.Float) else "q" for kind in kinds)
         )

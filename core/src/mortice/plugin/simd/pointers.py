@@ -12,6 +12,7 @@ from numba.extending import intrinsic as numba_intrinsic
 from numba.extending import models, overload, register_model
 
 from mortice.plugin.simd import emit as ir
+from mortice.plugin.simd.compiling import inlined
 from mortice.plugin.simd.host import BF16_DOT
 
 Pointer: TypeAlias = Any
@@ -19,7 +20,7 @@ Pointer: TypeAlias = Any
 Element: TypeAlias = Any
 """A scalar whose type tells a kernel what an address holds, so that it is compiled for that."""
 
-F32, I32, I64 = np.float32(0), np.int32(0), np.int64(0)
+BYTE, F32, I32, I64 = np.uint8(0), np.float32(0), np.int32(0), np.int64(0)
 ELEMENTS = {torch.float32: F32, torch.bfloat16: np.uint16(0), torch.float16: np.int16(0)}
 
 intrinsic: Callable[[Callable[..., Any]], Any] = numba_intrinsic
@@ -83,16 +84,38 @@ def stack_floats(count: int) -> Any:
     return allocate
 
 
-@intrinsic
-def take_ticket(_: Any, address: Any) -> Any:
-    """Count up the int64 at an address that threads share, and give its value before."""
+def _counter(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, ir.I64.as_pointer())
 
+
+def _atomic(operation: str) -> Any:
+    @intrinsic
+    def change(_: Any, address: Any, value: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return builder.atomic_rmw(operation, _counter(builder, arguments[0]), arguments[1], "acq_rel")
+
+        return types.int64(types.int64, types.int64), emit
+
+    return change
+
+
+add_atomically, raise_atomically, write_atomically = map(_atomic, ("add", "max", "xchg"))
+"""`(address, value)`. They change an int64 that threads share, and give what it was."""
+
+
+@intrinsic
+def read_atomically(_: Any, address: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.atomic_rmw(
-            "add", builder.inttoptr(arguments[0], ir.I64.as_pointer()), ir.I64(1), "acq_rel"
-        )
+        return builder.load_atomic(_counter(builder, arguments[0]), "acquire", 8)
 
     return types.int64(types.int64), emit
+
+
+@inlined
+def take_ticket(address: int) -> int:
+    """Count up the int64 at an address that threads share, and give its value before."""
+    before: int = add_atomically(address, 1)
+    return before
 
 
 @intrinsic

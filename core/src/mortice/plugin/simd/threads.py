@@ -14,7 +14,14 @@ from numba import prange, types
 
 from mortice.plugin.simd import emit
 from mortice.plugin.simd.compiling import cached, compiled
-from mortice.plugin.simd.pointers import I64, intrinsic, pointer, take_ticket
+from mortice.plugin.simd.pointers import (
+    I64,
+    intrinsic,
+    pointer,
+    raise_atomically,
+    read_atomically,
+    take_ticket,
+)
 
 CALL_HEADER = 3
 PATIENCE = 2**16
@@ -32,30 +39,10 @@ def _call(_: Any, kernel: Any, share: Any, shares: Any, arguments: Any) -> Any:
     return types.void(*[types.int64] * 4), lower
 
 
-@intrinsic
-def _raise_to(_: Any, address: Any, value: Any) -> Any:
-    """Atomically make a counter at least `value`, and give what it was."""
-
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.atomic_rmw(
-            "max", builder.inttoptr(values[0], emit.I64.as_pointer()), values[1], "acq_rel"
-        )
-
-    return types.int64(types.int64, types.int64), lower
-
-
-@intrinsic
-def _read(_: Any, address: Any) -> Any:
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load_atomic(builder.inttoptr(values[0], emit.I64.as_pointer()), "acquire", 8)
-
-    return types.int64(types.int64), lower
-
-
 @compiled
 def _run_share(call: int, share: int, counters: int) -> None:
     """Unless another thread has. A share's counter holds the address of the last call claimed for it."""
-    if _raise_to(counters + _LINE * (1 + share), call) < call:
+    if raise_atomically(counters + _LINE * (1 + share), call) < call:
         _call(pointer(call, I64)[0], share, pointer(call, I64)[1], call + 8 * CALL_HEADER)
         take_ticket(counters)
 
@@ -68,7 +55,7 @@ def _work(thread: int, call: int, end: int, counters: int) -> None:
         due += shares
         if thread < shares:
             _run_share(call, thread, counters)
-        while _read(counters) < due:
+        while read_atomically(counters) < due:
             spins += 1
             # Taking over keeps a step moving when a thread is descheduled, or was never started.
             if spins % PATIENCE == 0:

@@ -1,7 +1,9 @@
 """The one matrix kernel: up to `TILE_ROWS` × `PANEL` sums, kept in registers along the shared axis."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from numba import types
 from numba.core import cgutils
@@ -16,11 +18,12 @@ _WHOLE_ROW = type(HALF_WORDS)(I16, PANEL)
 
 
 @dataclass(frozen=True)
-class _Tile:
+class Tile:
+    """Emits a tile whose `b` is `[depth, PANEL]`. A subclass reads another layout."""
+
     builder: Any
-    element: Any  # of b
+    b_type: Any
     in_pairs: bool  # two steps of the shared axis to an instruction
-    packed: bool
     prefetches: bool
     c: Any
     c_stride: Any
@@ -34,6 +37,8 @@ class _Tile:
     further: Any
     ahead_step: Any
 
+    cache_level: ClassVar[int] = 1
+
     def at(self, base: Any, row: Any, stride: Any, column: Any) -> Any:
         return self.builder.gep(base, [self.builder.add(self.builder.mul(row, stride), column)])
 
@@ -46,24 +51,31 @@ class _Tile:
         with builder.if_then(self.accumulate):
             for total, place in zip(sums, places, strict=True):
                 builder.store(emit.read(builder, place, FLOATS), total)
-
-        per_step = 2 if self.in_pairs else 1
-        with cgutils.for_range(builder, builder.udiv(self.depth, I64(per_step))) as loop:
-            k = builder.mul(loop.index, I64(per_step))
-            for stream in (self.ahead, self.further) if self.prefetches else ():
-                # A packed panel is too large for L1.
-                emit.prefetch(builder, self.at(stream, k, self.ahead_step, I64(0)), 2 if self.packed else 1)
-            self.step(sums, k, alone=False)
-        if self.in_pairs and not self.packed:
-            with builder.if_then(builder.trunc(self.depth, cgutils.bool_t)):
-                self.step(sums, builder.sub(self.depth, I64(1)), alone=True)
-
+        self.add_products(sums)
         for total, place in zip(sums, places, strict=True):
             emit.write(builder, place, builder.load(total))
 
-    def step(self, sums: list[Any], k: Any, alone: bool) -> None:
+    def add_products(self, sums: list[Any]) -> None:
+        with self.turns(1 + self.in_pairs, self.ahead, self.further) as k:
+            self.step(sums, k, self.b_halves(k))
+        if self.in_pairs:
+            with self.builder.if_then(self.builder.trunc(self.depth, cgutils.bool_t)):
+                k = self.builder.sub(self.depth, I64(1))
+                halves = _weave(self.builder, self.read_b(k, 0, _WHOLE_ROW), _WHOLE_ROW(None))
+                self.step(sums, k, halves, alone=True)
+
+    @contextmanager
+    def turns(self, steps: int, *streams: Any) -> Iterator[Any]:
+        """The loop along the shared axis. A turn takes this many steps, and a line of each stream."""
+        with cgutils.for_range(self.builder, self.builder.udiv(self.depth, I64(steps))) as loop:
+            k = self.builder.mul(loop.index, I64(steps))
+            for stream in streams if self.prefetches else ():
+                emit.prefetch(self.builder, self.at(stream, k, self.ahead_step, I64(0)), self.cache_level)
+            yield k
+
+    def step(self, sums: list[Any], k: Any, halves: list[Any], alone: bool = False) -> None:
         """Add the products of step `k` and, in pairs, of `k + 1`. A step that is `alone` pairs with zero."""
-        builder, halves = self.builder, self.b_halves(k, alone)
+        builder = self.builder
         for row in range(len(sums) // 2):
             place = self.at(self.a, I64(row), self.a_stride, k)
             if alone:
@@ -80,20 +92,25 @@ class _Tile:
                 )
                 builder.store(added, total)
 
-    def b_halves(self, k: Any, alone: bool) -> list[Any]:
-        builder = self.builder
+    def read_b(self, row: Any, column: int, kind: Any) -> Any:
+        return emit.read(self.builder, self.at(self.b, row, self.b_stride, I64(column)), kind)
 
-        def read(row: Any, column: int, kind: Any) -> Any:
-            return emit.read(builder, self.at(self.b, row, self.b_stride, I64(column)), kind)
+    def b_halves(self, k: Any) -> list[Any]:
+        if self.in_pairs:
+            rows = (self.read_b(row, 0, _WHOLE_ROW) for row in (k, self.builder.add(k, I64(1))))
+            return _weave(self.builder, *rows)
+        element = self.b_type.dtype
+        stored = (self.read_b(k, column, emit.stored_type(element)) for column in (0, LANES))
+        return [emit.widen(self.builder, half, element) for half in stored]
 
-        if not self.in_pairs:
-            kind = emit.stored_type(self.element)
-            return [emit.widen(builder, read(k, column, kind), self.element) for column in (0, LANES)]
-        if self.packed:
-            return [read(k, column, WORDS) for column in (0, PANEL)]
-        first = read(k, 0, _WHOLE_ROW)
-        second = _WHOLE_ROW(None) if alone else read(builder.add(k, I64(1)), 0, _WHOLE_ROW)
-        return _weave(builder, first, second)
+
+class PackedTile(Tile):
+    cache_level = 2  # a panel is too large for L1
+
+    def add_products(self, sums: list[Any]) -> None:
+        with self.turns(1 + self.in_pairs, self.ahead, self.further) as k:
+            woven = [self.read_b(k, i, WORDS) for i in (0, PANEL)] if self.in_pairs else None
+            self.step(sums, k, woven or self.b_halves(k))
 
 
 def _weave(builder: Any, first: Any, second: Any) -> list[Any]:
@@ -103,14 +120,14 @@ def _weave(builder: Any, first: Any, second: Any) -> list[Any]:
     return [emit.shuffle(builder, first, second, woven[i : i + PANEL]) for i in range(0, 2 * count, PANEL)]
 
 
-def _multiplier(packed: bool) -> Any:
+def multiplier(kind: type[Tile]) -> Any:
     @intrinsic
     def multiply(
         _: Any, rows: Any, c: Any, c_stride: Any, a: Any, a_stride: Any, b: Any, b_stride: Any,
         depth: Any, accumulate: Any, ahead: Any, further: Any, ahead_step: Any,
     ) -> Any:  # fmt: skip
         def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-            tile = _Tile(builder, b.dtype, a.dtype == BFLOAT16, packed, ahead != types.none, *arguments[1:])
+            tile = kind(builder, b, a.dtype == BFLOAT16, ahead != types.none, *arguments[1:])
             done = builder.append_basic_block("tile.done")
             switch = builder.switch(arguments[0], done)
             for count in range(1, TILE_ROWS + 1):
@@ -127,14 +144,14 @@ def _multiplier(packed: bool) -> Any:
     return multiply
 
 
-multiply = _multiplier(packed=False)
+multiply = multiplier(Tile)
 """`multiply(rows, c, c_stride, a, a_stride, b, b_stride, depth, accumulate, ahead, further, ahead_step)`.
 
 Sets or adds to float32 `c[rows, PANEL]` the product of `a[rows, depth]` and `b[depth, PANEL]`, where
 `a` is of `operand_dtype`. Meanwhile it prefetches `depth * ahead_step` elements from each of `ahead` and
 `further`, unless they are `None`. Short runs of memory arrive much faster two at a time.
 """
-multiply_packed = _multiplier(packed=True)
+multiply_packed = multiplier(PackedTile)
 """The same, except that when `a` is bfloat16, `b` is `[depth / 2, PANEL, 2]` and needs no shuffling."""
 
 

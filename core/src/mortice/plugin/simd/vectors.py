@@ -11,7 +11,7 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 
 from mortice.plugin.simd import emit
 from mortice.plugin.simd.emit import FLOATS, I32, I64, WORDS, constant
-from mortice.plugin.simd.host import LANES
+from mortice.plugin.simd.host import BF16_DOT, LANES
 from mortice.plugin.simd.pointers import intrinsic
 
 Vector: TypeAlias = Any
@@ -63,22 +63,43 @@ def _larger(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", b, a), b, a)
 
 
+def _smaller(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", b, a), b, a)
+
+
 _EXACT_SERIES = [math.log(2) ** n / math.factorial(n) for n in range(7)]
-_ROUGH_SERIES = [0.99992807, 0.69326099, 0.24261112, 0.05517166]
-"""Within 8e-5 from -0.5 to 0.5, which is a fiftieth of bfloat16's rounding."""
+_ROUGH_SERIES = [0.99992522, 0.69583354, 0.22606716, 0.07802452]
+"""Within 8e-5 from 0 to 1, which is a fiftieth of bfloat16's rounding."""
 
 
-def _exp2(builder: Any, x: Any, terms: list[float] = _EXACT_SERIES) -> Any:
+def _series(builder: Any, x: Any, terms: list[float]) -> Any:
+    total = constant(FLOATS, terms[-1])
+    for term in reversed(terms[:-1]):
+        total = emit.multiply_add(builder, total, x, constant(FLOATS, term))
+    return total
+
+
+def _exp2(builder: Any, x: Any) -> Any:
     x = _larger(builder, x, constant(FLOATS, -127.0))
     # Adding 1.5 × 2^23 leaves the nearest integer in the low bits, and with 127 it is the exponent field.
     shift = constant(FLOATS, 1.5 * 2**23 + 127)
     shifted = builder.fadd(x, shift)
     fraction = builder.fsub(x, builder.fsub(shifted, shift))
-    series = constant(FLOATS, terms[-1])
-    for term in reversed(terms[:-1]):
-        series = emit.multiply_add(builder, series, fraction, constant(FLOATS, term))
     power = builder.shl(builder.bitcast(shifted, WORDS), constant(WORDS, 23))
-    return builder.fmul(series, builder.bitcast(power, FLOATS))
+    return builder.fmul(_series(builder, fraction, _EXACT_SERIES), builder.bitcast(power, FLOATS))
+
+
+def _rough_exp2(builder: Any, x: Any) -> Any:
+    """In AVX-512. Results that would be subnormal, and so slow, are 0."""
+    every_lane, usual_rounding, above_floor = emit.I16(-1), I32(4), I32(0b1001)
+    normal = builder.bitcast(builder.fcmp_unordered(">", x, constant(FLOATS, -125.0)), emit.I16)
+    fraction = emit.call(
+        builder, "llvm.x86.avx512.mask.reduce.ps.512", FLOATS, x, above_floor, x, every_lane, usual_rounding
+    )
+    series, zero = _series(builder, fraction, _ROUGH_SERIES), constant(FLOATS, 0.0)
+    return emit.call(
+        builder, "llvm.x86.avx512.mask.scalef.ps.512", FLOATS, series, x, zero, normal, usual_rounding
+    )
 
 
 def _sigmoid(builder: Any, x: Any) -> Any:
@@ -127,11 +148,17 @@ def exp2(_: Any, x: Any) -> Any:
 
 @intrinsic
 def exp2_for(_: Any, target: Any, x: Any) -> Any:
-    """`exp2_for(pointer, x)` is `exp2(x)`, as exact as it needs to be to be stored there."""
-    terms = _ROUGH_SERIES if target.dtype == emit.BFLOAT16 else _EXACT_SERIES
-    return VECTOR(target, VECTOR), lambda context, builder, signature, values: _exp2(
-        builder, values[1], terms
-    )
+    """`exp2_for(pointer, x)` is `exp2(x)`, as exact as it needs to be to be stored there.
+
+    From 127 up, it is huge or infinite.
+    """
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if target.dtype == emit.BFLOAT16 and BF16_DOT:
+            return _rough_exp2(builder, values[1])
+        return _exp2(builder, _smaller(builder, values[1], constant(FLOATS, 127.0)))
+
+    return VECTOR(target, VECTOR), lower
 
 
 @intrinsic
@@ -184,6 +211,16 @@ def load(_: Any, source: Any, count: Any) -> Any:
 
 
 @intrinsic
+def load_everywhere(_: Any, source: Any) -> Any:
+    """`load_everywhere(pointer)`: one number, in every lane."""
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return emit.widen(builder, emit.splat(builder, builder.load(arguments[0])), source.dtype)
+
+    return VECTOR(source), lower
+
+
+@intrinsic
 def store(_: Any, target: Any, vector: Any, count: Any) -> Any:
     """`store(pointer, vector, count)` writes the first `count` lanes, or all if there are fewer."""
 
@@ -202,3 +239,14 @@ def store(_: Any, target: Any, vector: Any, count: Any) -> Any:
                 emit.call(builder, _masked("store", stored.type), ir.VoidType(), stored, *masked)
 
     return types.void(target, VECTOR, types.int64), lower
+
+
+@intrinsic
+def store_both(_: Any, target: Any, low: Any, high: Any) -> Any:
+    """`store_both(pointer, low, high)` writes two whole vectors, one after the other."""
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        address, low, high = arguments
+        emit.write(builder, address, emit.narrow_both(builder, low, high, target.dtype))
+
+    return types.void(target, VECTOR, VECTOR), lower

@@ -1,0 +1,120 @@
+"""Vector code for bfloat16 numbers that are stored in 12 bits.
+
+A code is a number whose exponent counts from its column's floor. It must be below 16, which leaves the
+exponent's top four bits spare. Three vectors of codes carry a fourth in those bits, so three cache lines hold
+`STEPS` inputs of a panel. A word is two neighbouring inputs of one column.
+"""
+
+from functools import reduce
+from typing import Any
+
+from numba import types
+
+from mortice.plugin.simd import LANES, PANEL, emit
+from mortice.plugin.simd.emit import BFLOAT16, FLOATS, I16, I64, WORDS
+from mortice.plugin.simd.pointers import intrinsic
+from mortice.plugin.simd.tiles import PackedTile, multiplier
+
+STEPS = 4
+LINES = 3
+EXPONENTS = 16
+MANTISSA_BITS = 7
+_SPARE = 0x7800_7800
+_TURNS = 4, 8, 12
+"""Turned right by these, the spare bits of three words are the twelve others of one."""
+_HALVES = type(WORDS)(I16, 2 * LANES)
+
+
+def _read(builder: Any, words: Any, count: int) -> list[Any]:
+    start = builder.bitcast(words, WORDS.as_pointer())
+    return [emit.read(builder, builder.gep(start, [I64(i)]), WORDS) for i in range(count)]
+
+
+def _write(builder: Any, target: Any, vectors: list[Any]) -> None:
+    start = builder.bitcast(target, WORDS.as_pointer())
+    for i, vector in enumerate(vectors):
+        emit.write(builder, builder.gep(start, [I64(i)]), vector)
+
+
+def _only(builder: Any, words: Any, mask: int) -> Any:
+    return builder.and_(words, emit.constant(WORDS, mask & 0xFFFF_FFFF))
+
+
+def _turn_right(builder: Any, words: Any, bits: int) -> Any:
+    return emit.call(builder, f"llvm.fshr.v{LANES}i32", WORDS, words, words, emit.constant(WORDS, bits))
+
+
+def _decode(builder: Any, lines: Any, floors: list[Any]) -> list[list[Any]]:
+    """The two halves of two pairs of steps."""
+    stored = _read(builder, lines, LINES)
+    parts = (_turn_right(builder, _only(builder, x, _SPARE), n) for x, n in zip(stored, _TURNS, strict=True))
+    codes = [*(_only(builder, x, ~_SPARE) for x in stored), reduce(builder.or_, parts)]
+    pairs = [builder.add(code, floor) for code, floor in zip(codes, floors * 2, strict=True)]
+    return [pairs[:2], pairs[2:]]
+
+
+def _as_floats(builder: Any, pairs: list[list[Any]]) -> list[list[Any]]:
+    """The two halves of each step."""
+    steps = []
+    for halves in pairs:
+        steps.append([builder.shl(half, emit.constant(WORDS, 16)) for half in halves])
+        steps.append([_only(builder, half, 0xFFFF_0000) for half in halves])
+    return [[builder.bitcast(half, FLOATS) for half in halves] for halves in steps]
+
+
+class _Tile(PackedTile):
+    def add_products(self, sums: list[Any]) -> None:
+        builder = self.builder
+        floors, lines, out = (builder.extract_value(self.b, i) for i in range(3))
+        floors = _read(builder, floors, 2)
+        near, far = (builder.ptrtoint(stream, I64) for stream in (self.ahead, self.further))
+        furthest = builder.gep(self.further, [builder.sub(far, near)])
+        with self.turns(STEPS, self.ahead, self.further, furthest) as k:
+            pairs = _decode(builder, self.at(lines, k, I64(LINES * LANES // STEPS), I64(0)), floors)
+            steps = pairs if self.in_pairs else _as_floats(builder, pairs)
+            _write(builder, self.at(out, k, self.b_stride, I64(0)), [h for halves in steps for h in halves])
+            for i, halves in enumerate(steps):
+                self.step(sums, builder.add(k, I64(i * STEPS // len(steps))), halves)
+
+
+multiply_codes = multiplier(_Tile)
+"""`multiply_packed` for `b = floors, lines, out`, which also decodes the panel to `out`, at `b_stride`.
+
+It prefetches a third stream of bytes, as far again beyond the second.
+"""
+
+
+@intrinsic
+def decode(_: Any, out: Any, lines: Any, floors: Any) -> Any:
+    """`decode(b, lines, floors)` writes `STEPS` steps of a packed `b` of `operand_dtype`."""
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pairs = _decode(builder, arguments[1], _read(builder, arguments[2], 2))
+        steps = pairs if out.dtype == BFLOAT16 else _as_floats(builder, pairs)
+        _write(builder, arguments[0], [half for halves in steps for half in halves])
+
+    return types.void(out, lines, floors), lower
+
+
+@intrinsic
+def encode(_: Any, lines: Any, pairs: Any, floors: Any) -> Any:
+    """`encode(lines, pairs, floors)` is true if all fit. A number that does not is stored as its floor."""
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        codes, misfits = [], []
+        for number, floor in zip(
+            _read(builder, arguments[1], STEPS), _read(builder, arguments[2], 2) * 2, strict=True
+        ):
+            code = builder.sub(builder.bitcast(number, _HALVES), builder.bitcast(floor, _HALVES))
+            size = builder.sub(
+                builder.bitcast(_only(builder, number, 0x7FFF_7FFF), _HALVES), builder.bitcast(floor, _HALVES)
+            )
+            misfit = builder.icmp_unsigned(">=", size, emit.constant(_HALVES, EXPONENTS << MANTISSA_BITS))
+            codes.append(builder.bitcast(builder.select(misfit, _HALVES(None), code), WORDS))
+            misfits.append(builder.bitcast(misfit, type(I16)(PANEL)))
+        spread = (_only(builder, _turn_right(builder, codes[-1], 32 - n), _SPARE) for n in _TURNS)
+        _write(builder, arguments[0], [builder.or_(x, part) for x, part in zip(codes, spread, strict=False)])
+        any_misfit = reduce(builder.or_, misfits)
+        return builder.icmp_unsigned("==", any_misfit, any_misfit.type(0))
+
+    return types.boolean(lines, pairs, floors), lower
