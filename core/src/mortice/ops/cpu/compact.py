@@ -17,7 +17,6 @@ from mortice.ops.cpu.linear import (
     Panel,
     Tile,
     copy_column,
-    multiply_plain,
     over_panels,
     over_tiles,
     place_row,
@@ -38,6 +37,7 @@ from mortice.plugin.simd import (
     load,
     load_everywhere,
     maximum,
+    multiply_packed,
     pointer,
     size_of,
     stack_floats,
@@ -135,10 +135,10 @@ def _patch_sums(tile: Tile, words: Pointer) -> None:
 def _multiply_tile(tile: Tile, number: int, b: tuple[Pointer, Pointer, int, int]) -> None:
     """The first tile decodes the panel beside its own arithmetic, and keeps it for any others."""
     words, spare, kept, together = b
-    if number:
-        multiply_plain(tile, spare)
-        return
     a, stride, depth, height, sums, ahead, step = tile
+    if number:
+        multiply_packed(height, sums, PANEL, a, stride, spare, PANEL, depth, False, ahead, None, step)
+        return
     codes = words, words + _head_words(depth), spare
     multiply_codes(
         height, sums, PANEL, a, stride, codes, kept * PANEL, depth, False, ahead, ahead + LINE, step

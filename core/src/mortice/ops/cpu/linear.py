@@ -186,12 +186,6 @@ def place_row(job: Job, _: Any, element: Element, row: int, out: Pointer, depth:
         out[place] = 0
 
 
-@inlined
-def multiply_plain(tile: Tile, b: Pointer) -> None:
-    a, stride, depth, height, sums, ahead, step = tile
-    multiply_packed(height, sums, PANEL, a, stride, b, PANEL, depth, False, ahead, ahead + LINE, step)
-
-
 def over_tiles(multiply: Callable[..., None]) -> Callable[..., None]:
     """Make what multiplies a block by a panel, through `multiply(tile, number, b)`."""
 
@@ -215,7 +209,8 @@ def over_tiles(multiply: Callable[..., None]) -> Callable[..., None]:
 
 @inlined
 def _multiply_tile(tile: Tile, _: int, b: Pointer) -> None:
-    multiply_plain(tile, b)
+    a, stride, depth, height, sums, ahead, step = tile
+    multiply_packed(height, sums, PANEL, a, stride, b, PANEL, depth, False, ahead, ahead + LINE, step)
 
 
 multiply_panel = over_tiles(_multiply_tile)

@@ -67,9 +67,9 @@ class _Tile(PackedTile):
         builder = self.builder
         floors, lines, out = (builder.extract_value(self.b, i) for i in range(3))
         floors = _read(builder, floors, 2)
-        near, far = (builder.ptrtoint(stream, I64) for stream in (self.ahead, self.further))
-        furthest = builder.gep(self.further, [builder.sub(far, near)])
-        with self.turns(STEPS, self.ahead, self.further, furthest) as k:
+        near, far = (builder.ptrtoint(stream, I64) for stream in self.streams[:2])
+        self.streams[2:] = [builder.gep(self.streams[1], [builder.sub(far, near)])]
+        with self.turns(STEPS) as k:
             pairs = _decode(builder, self.at(lines, k, I64(LINES * LANES // STEPS), I64(0)), floors)
             steps = pairs if self.in_pairs else _as_floats(builder, pairs)
             _write(builder, self.at(out, k, self.b_stride, I64(0)), [h for halves in steps for h in halves])

@@ -33,6 +33,11 @@ def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
+def opaque(builder: Any, value: Any) -> Any:
+    """The same value, of which the optimiser then knows nothing."""
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=True)
+
+
 def constant(kind: Any, value: float) -> Any:
     return ir.Constant(kind, [value] * kind.count)
 

@@ -17,14 +17,15 @@ from mortice.plugin.simd.vectors import VECTOR
 _WHOLE_ROW = type(HALF_WORDS)(I16, PANEL)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Tile:
     """Emits a tile whose `b` is `[depth, PANEL]`. A subclass reads another layout."""
 
     builder: Any
     b_type: Any
     in_pairs: bool  # two steps of the shared axis to an instruction
-    prefetches: bool
+    streams: list[Any]
+    ahead_step: Any
     c: Any
     c_stride: Any
     a: Any
@@ -33,9 +34,6 @@ class Tile:
     b_stride: Any
     depth: Any
     accumulate: Any
-    ahead: Any
-    further: Any
-    ahead_step: Any
 
     cache_level: ClassVar[int] = 1
 
@@ -51,12 +49,15 @@ class Tile:
         with builder.if_then(self.accumulate):
             for total, place in zip(sums, places, strict=True):
                 builder.store(emit.read(builder, place, FLOATS), total)
+        # Otherwise LLVM derives the rows from each other, and may give each a counter of its own.
+        starts = (self.at(self.a, I64(row), self.a_stride, I64(0)) for row in range(rows))
+        self._rows = [emit.opaque(builder, start) for start in starts]
         self.add_products(sums)
         for total, place in zip(sums, places, strict=True):
             emit.write(builder, place, builder.load(total))
 
     def add_products(self, sums: list[Any]) -> None:
-        with self.turns(1 + self.in_pairs, self.ahead, self.further) as k:
+        with self.turns(1 + self.in_pairs) as k:
             self.step(sums, k, self.b_halves(k))
         if self.in_pairs:
             with self.builder.if_then(self.builder.trunc(self.depth, cgutils.bool_t)):
@@ -65,19 +66,21 @@ class Tile:
                 self.step(sums, k, halves, alone=True)
 
     @contextmanager
-    def turns(self, steps: int, *streams: Any) -> Iterator[Any]:
+    def turns(self, steps: int) -> Iterator[Any]:
         """The loop along the shared axis. A turn takes this many steps, and a line of each stream."""
         with cgutils.for_range(self.builder, self.builder.udiv(self.depth, I64(steps))) as loop:
+            # Registers go to the loops that LLVM takes for the hottest.
+            loop.index.parent.terminator.set_weights([1000, 1])
             k = self.builder.mul(loop.index, I64(steps))
-            for stream in streams if self.prefetches else ():
+            for stream in self.streams:
                 emit.prefetch(self.builder, self.at(stream, k, self.ahead_step, I64(0)), self.cache_level)
             yield k
 
     def step(self, sums: list[Any], k: Any, halves: list[Any], alone: bool = False) -> None:
         """Add the products of step `k` and, in pairs, of `k + 1`. A step that is `alone` pairs with zero."""
         builder = self.builder
-        for row in range(len(sums) // 2):
-            place = self.at(self.a, I64(row), self.a_stride, k)
+        for row, start in enumerate(self._rows):
+            place = builder.gep(start, [k])
             if alone:
                 scalar = builder.zext(emit.read(builder, place, I16), I32)
             else:
@@ -108,7 +111,7 @@ class PackedTile(Tile):
     cache_level = 2  # a panel is too large for L1
 
     def add_products(self, sums: list[Any]) -> None:
-        with self.turns(1 + self.in_pairs, self.ahead, self.further) as k:
+        with self.turns(1 + self.in_pairs) as k:
             woven = [self.read_b(k, i, WORDS) for i in (0, PANEL)] if self.in_pairs else None
             self.step(sums, k, woven or self.b_halves(k))
 
@@ -127,7 +130,9 @@ def multiplier(kind: type[Tile]) -> Any:
         depth: Any, accumulate: Any, ahead: Any, further: Any, ahead_step: Any,
     ) -> Any:  # fmt: skip
         def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-            tile = kind(builder, b, a.dtype == BFLOAT16, ahead != types.none, *arguments[1:])
+            *operands, near, far, step = arguments[1:]
+            streams = [value for value, given in ((near, ahead), (far, further)) if given != types.none]
+            tile = kind(builder, b, a.dtype == BFLOAT16, streams, step, *operands)
             done = builder.append_basic_block("tile.done")
             switch = builder.switch(arguments[0], done)
             for count in range(1, TILE_ROWS + 1):
@@ -136,6 +141,7 @@ def multiplier(kind: type[Tile]) -> Any:
                 builder.position_at_end(block)
                 tile.emit(count)
                 builder.branch(done)
+            switch.set_weights([1] * TILE_ROWS + [TILE_ROWS])
             builder.position_at_end(done)
 
         size = types.int64
