@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mortice.engine.backing import Backing
 from mortice.engine.batch import Batch
+from mortice.engine.packing import Words
 from mortice.models.positions import rope_table
 from mortice.models.shard import Shard
 from mortice.ops.layers import Norm
@@ -15,10 +17,6 @@ from mortice.planning.plan import Plan
 from mortice.plugin import DTYPE_BYTES, AttentionKernel, AttentionLayer, AttentionSpec, Capabilities
 from mortice.plugin.memory import cache_shape, in_order, lazy_zeros, torch_dtype
 from mortice.plugin.reference import alibi_slopes
-
-HUGE_PAGE = 2**21
-WARM_BYTES = 240 * 2**20
-"""What a CPU touches of its cache at the start, at most, so that the first requests do not wait for it."""
 
 
 @dataclass(frozen=True)
@@ -81,28 +79,22 @@ class CachedAttention:
         for layer in self._layers.values():
             layer.caches = ()
         spec, depth = self._kernels[0].spec, depth_of(self._plan.context.groups)
-        self._memory, self._touched = torch.empty(0), 0
+        self._backing, device = None, self._ops.device
         self._slot_bytes = spec.num_kv_heads * spec.head_dim * DTYPE_BYTES[spec.kv_dtype]
         size = (pages + 1) * spec.page_size * self._slot_bytes
-        self._memory = lazy_zeros(
-            (depth, 2, -(-size // HUGE_PAGE) * HUGE_PAGE), torch.uint8, self._ops.device
-        )
+        if device == "cpu":
+            self._backing = Backing(2 * depth, size)
+        rows = self._backing.rows if self._backing else lazy_zeros((2 * depth, size), torch.uint8, device)
         for layer in self._layers.values():
-            pair = (row[:size].view(torch_dtype(spec.kv_dtype)) for row in self._memory[layer.depth])
+            pair = rows[2 * layer.depth : 2 * layer.depth + 2, :size].view(torch_dtype(spec.kv_dtype))
             layer.caches = in_order(
                 [one.view(cache_shape(spec, pages + 1)) for one in pair], layer.proved.capabilities
             )
-        if self._ops.device == "cpu":
-            self.touch(WARM_BYTES // (2 * depth * self._slot_bytes) - HUGE_PAGE // self._slot_bytes)
 
-    def touch(self, slot: int) -> None:
-        """Have a CPU's memory backed as far as this slot, with all threads at once.
-
-        A virtual machine can take milliseconds over each huge page, and in a kernel the others would wait.
-        """
-        if (needed := (slot + 1) * self._slot_bytes) > self._touched:
-            start, self._touched = self._touched, -(-needed // HUGE_PAGE) * HUGE_PAGE
-            self._memory[:, :, start : self._touched : 256].bitwise_or_(0)
+    def note_slots(self, slots: Words) -> None:
+        """A step is about to write these."""
+        if self._backing:
+            self._backing.filled(int(slots.max()) * self._slot_bytes)
 
     def wipe(self, pages: list[int]) -> None:
         index = torch.tensor(pages, dtype=torch.int64, device=self._ops.device)

@@ -77,8 +77,7 @@ class Worker:
         self, step: Packed, every_row: bool, image_rows: list[int], *, image_values: Tensor | None = None
     ) -> Batch:
         """Compute a step, and keep the hidden states of its sequences' last tokens, or of all."""
-        if self.device == "cpu":
-            self.attention.touch(int(step.slots.max()))
+        self.attention.note_slots(step.slots)
         batch = self._prepare(step)
         if self.graphs and step.graphed:
             self._hidden = self.graphs.forward(batch)[: step.sequences]

@@ -17,14 +17,23 @@ def torch_dtype(name: KVDType) -> torch.dtype:
     return dtype
 
 
+def reserve(size: int) -> mmap.mmap:
+    """Zero bytes, which take up memory only once they are written."""
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+
+
+def prefer_huge_pages(memory: mmap.mmap, start: int, size: int) -> None:
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # a kernel built without them
+            memory.madvise(mmap.MADV_HUGEPAGE, start, size)
+
+
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Tensor:
     """Zeros which, on a CPU, take up memory only once they are written."""
     if device != "cpu":
         return torch.zeros(shape, dtype=dtype, device=device)
-    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):  # a kernel built without huge pages
-            memory.madvise(mmap.MADV_HUGEPAGE)
+    memory = reserve(math.prod(shape) * dtype.itemsize)
+    prefer_huge_pages(memory, 0, len(memory))
     return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
