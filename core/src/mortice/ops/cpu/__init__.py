@@ -34,6 +34,7 @@ class CpuOps(TorchOps):
         self._operand_dtype = operand_dtype(dtype)
         self._element, self._operand = ELEMENTS[dtype], ELEMENTS[self._operand_dtype]
         self._shelf, self._scratch, self._scratch_bytes = Shelf(dtype), torch.empty(0), 0
+        self._logits = torch.empty(0)
 
     def _make_room(self, elements: int) -> None:
         if (needed := 4 * elements) > self._scratch_bytes:
@@ -126,7 +127,10 @@ class CpuOps(TorchOps):
         self._linear(x, layer, None, residual, True, True)
 
     def logits(self, residual: Tensor, head: Linear, norm: Norm) -> Tensor:
-        return self._linear(residual, head, norm, torch.empty(residual.shape[0], head.outputs), True, False)
+        """The result is good until the next. The C library would map and fault in a large one each time."""
+        if (size := residual.shape[0] * head.outputs) > len(self._logits):
+            self._logits = lazy_zeros((2 * size,), torch.float32, self.device)
+        return self._linear(residual, head, norm, self._logits[:size].view(-1, head.outputs), True, False)
 
     def rope_and_cache(
         self,

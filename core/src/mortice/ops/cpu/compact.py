@@ -10,17 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mortice.ops.cpu.linear import (
-    LINE,
-    Block,
-    Job,
-    Panel,
-    Tile,
-    copy_column,
-    over_panels,
-    over_tiles,
-    place_row,
-)
+from mortice.ops.cpu.linear import LINE, Block, Job, Tile, copy_column, multiply_tile, over_panels, place_row
 from mortice.ops.cpu.twelve_bits import EXPONENTS, LINES, MANTISSA_BITS, STEPS, decode, encode, multiply_codes
 from mortice.plugin.simd import (
     ELEMENTS,
@@ -37,7 +27,6 @@ from mortice.plugin.simd import (
     load,
     load_everywhere,
     maximum,
-    multiply_packed,
     pointer,
     size_of,
     stack_floats,
@@ -109,53 +98,41 @@ def _as_float(bits: int) -> np.float32:
 
 
 @inlined
-def _patch(out: Pointer, words: Pointer, together: int) -> None:
-    """Mend a decoded panel, whose inputs lie `together` at a time."""
+def _patch(out: Pointer, words: Pointer, first: int, depth: int, together: int) -> None:
+    """Mend a decoded slab, whose inputs lie `together` at a time."""
     for at in range(PATCHES, PATCHES + 2 * words[COUNT], 2):
-        k, column = divmod(words[at], PANEL)
-        place = (k - k % together) * PANEL + column * together + k % together
-        store(out + place, broadcast(_as_float(words[at + 1])), 1)
+        k, column = divmod(words[at] - first * PANEL, PANEL)
+        if 0 <= k < depth:
+            place = (k - k % together) * PANEL + column * together + k % together
+            store(out + place, broadcast(_as_float(words[at + 1])), 1)
 
 
 @inlined
 def _patch_sums(tile: Tile, words: Pointer) -> None:
     for at in range(PATCHES, PATCHES + 2 * words[COUNT], 2):
-        k, column = divmod(words[at], PANEL)
-        missing = _as_float(words[at + 1]) - _as_float(words[column] << 16)
-        lane = column % LANES
+        k, column = divmod(words[at] - tile.first * PANEL, PANEL)
+        missing, lane = _as_float(words[at + 1]) - _as_float(words[column] << 16), column % LANES
         alone = if_at_least(lane_numbers(), lane, if_at_least(lane_numbers(), lane + 1, 0, missing), 0)
-        for row in range(tile.height):
-            sums = tile.sums + (row * PANEL + column - lane)
-            store(
-                sums, load(sums, LANES) + alone * load_everywhere(tile.rows + (row * tile.stride + k)), LANES
-            )
+        for row in range(tile.height if 0 <= k < tile.depth else 0):
+            sums, x = tile.sums + (row * PANEL + column - lane), tile.rows + (row * tile.stride + k)
+            store(sums, load(sums, LANES) + alone * load_everywhere(x), LANES)
 
 
 @inlined
-def _multiply_tile(tile: Tile, number: int, b: tuple[Pointer, Pointer, int, int]) -> None:
-    """The first tile decodes the panel beside its own arithmetic, and keeps it for any others."""
-    words, spare, kept, together = b
-    a, stride, depth, height, sums, ahead, step = tile
-    if number:
-        multiply_packed(height, sums, PANEL, a, stride, spare, PANEL, depth, False, ahead, None, step)
+def _multiply(form: tuple[int, int], block: Block, tile: Tile, address: int) -> None:
+    """The first tile decodes the slab beside its own arithmetic, and keeps it for any others."""
+    if tile.number:
+        multiply_tile(tile, block.spare, None)
         return
-    codes = words, words + _head_words(depth), spare
+    (head, together), words, kept = form, pointer(address, I32), block.tiles > 1
+    _, height, a, stride, first, depth, sums, ahead, step = tile
+    b = words, words + (head + first // STEPS * LINES * LANES), block.spare
     multiply_codes(
-        height, sums, PANEL, a, stride, codes, kept * PANEL, depth, False, ahead, ahead + LINE, step
+        height, sums, PANEL, a, stride, b, kept * PANEL, depth, first > 0, ahead, ahead + LINE, step
     )
     _patch_sums(tile, words)
     if kept:
-        _patch(spare, words, together)
-
-
-_multiply_panel = over_tiles(_multiply_tile)
-
-
-@inlined
-def _multiply(job: Job, together: int, element: Element, block: Block, panel: Panel) -> None:
-    _multiply_panel(
-        job, element, block, panel, (pointer(panel.address, I32), block.spare, block.tiles > 1, together)
-    )
+        _patch(block.spare, words, first, depth, together)
 
 
 _work = over_panels(place_row, _multiply)
@@ -163,7 +140,8 @@ _work = over_panels(place_row, _multiply)
 
 @threaded
 def linear(thread: int, threads: int, element: Element, operand: Element, *fields: Any) -> None:
-    _work(thread, threads, Job(*fields), 4 // size_of(operand), element, operand)
+    job = Job(*fields)
+    _work(thread, threads, job, (_head_words(job.depth), 4 // size_of(operand)), element, operand)
 
 
 @threaded
@@ -176,5 +154,5 @@ def embed(thread: int, threads: int, operand: Element, tokens: int, scale: float
         words = pointer(job.weight + number * job.panel_bytes, I32)
         for k in range(0, job.depth, STEPS):
             decode(spare + k * PANEL, words + (_head_words(job.depth) + k // STEPS * LINES * LANES), words)
-        _patch(spare, words, together)
+        _patch(spare, words, 0, job.depth, together)
         copy_column(pointer(job.out, F32) + i * job.inputs, spare, column, job.inputs, together, scale)

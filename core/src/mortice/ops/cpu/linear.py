@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from mortice.ops.cpu.rows import copy, normalise
+from mortice.planning.quantization import GROUP_SIZES
 from mortice.plugin.simd import (
     BYTE,
     F32,
@@ -37,7 +38,9 @@ BLOCK_ELEMENTS = 160 * 1024
 MIN_BLOCK_ROWS = 48
 NEAR_BYTES = 6144
 LINE = 64
-tile_room = stack_floats(TILE_ROWS * PANEL)
+SLAB, SLAB_MULTIPLE = 2048, max(GROUP_SIZES)
+"""The most inputs that all tiles go through before any goes further, so that their weights stay in L2."""
+_block_room = stack_floats(max(BLOCK_ELEMENTS // SLAB, MIN_BLOCK_ROWS) * PANEL)
 
 
 class Job(NamedTuple):
@@ -130,7 +133,8 @@ def _write(job: Job, out: Pointer, sums: Pointer, top: int, rows: int, panel: in
             first += load(pointer(job.bias, F32) + panel * PANEL, LANES)
             second += load(pointer(job.bias, F32) + (panel * PANEL + LANES), LANES)
         place = out + ((top + row) * job.outputs + column)
-        first = _activate(first, job.activation) * second if job.gated else _activate(first, job.activation)
+        first = _activate(first, job.activation)
+        first = first * second if job.gated else first
         store(place, first + load(place, left) if job.add else first, left)
         if not job.gated:
             second, rest = _activate(second, job.activation), left - LANES
@@ -150,7 +154,7 @@ class Block(NamedTuple):
 
     rows: Pointer
     stride: int
-    depth: int
+    slab: int
     top: int
     tiles: int
     least: int
@@ -161,22 +165,18 @@ class Block(NamedTuple):
 
 
 class Tile(NamedTuple):
+    """Some rows of a block, over one slab of the inputs."""
+
+    number: int
+    height: int
     rows: Pointer
     stride: int
+    first: int
     depth: int
-    height: int
     sums: Pointer
     ahead: Pointer
     step: int
     """The bytes from `ahead` on that it prefetches for each input."""
-
-
-class Panel(NamedTuple):
-    number: int
-    address: int
-    coming: int
-    """The address of the panel that this thread takes next, which may be another layer's."""
-    coming_bytes: int
 
 
 @inlined
@@ -186,67 +186,76 @@ def place_row(job: Job, _: Any, element: Element, row: int, out: Pointer, depth:
         out[place] = 0
 
 
-def over_tiles(multiply: Callable[..., None]) -> Callable[..., None]:
-    """Make what multiplies a block by a panel, through `multiply(tile, number, b)`."""
-
-    @inlined
-    def multiply_panel(job: Job, element: Element, block: Block, panel: Panel, b: Any) -> None:
-        sums = tile_room()
-        # The tiles share the fetch of the next panel. One alone waits on memory, and looks just ahead.
-        coming, share = panel.coming, panel.coming_bytes // block.tiles
-        if block.tiles == 1:
-            coming, share = panel.address + NEAR_BYTES, job.panel_bytes
-        step = -(-share // block.depth)
-        for tile in range(block.tiles):
-            row, height = tile * block.least + min(tile, block.taller), block.least + (tile < block.taller)
-            expect(job, element, block.top + row, height, panel.number)
-            a, ahead = block.rows + row * block.stride, pointer(coming + tile * share, BYTE)
-            multiply(Tile(a, block.stride, block.depth, height, sums, ahead, step), tile, b)
-            finish(job, element, sums, block.top + row, height, panel.number)
-
-    return multiply_panel
-
-
 @inlined
-def _multiply_tile(tile: Tile, _: int, b: Pointer) -> None:
-    a, stride, depth, height, sums, ahead, step = tile
-    multiply_packed(height, sums, PANEL, a, stride, b, PANEL, depth, False, ahead, ahead + LINE, step)
-
-
-multiply_panel = over_tiles(_multiply_tile)
+def multiply_tile(tile: Tile, b: Pointer, further: Pointer | None) -> None:
+    """`b` is the slab, as `multiply_packed` reads it."""
+    _, height, a, stride, first, depth, sums, ahead, step = tile
+    multiply_packed(height, sums, PANEL, a, stride, b, PANEL, depth, first > 0, ahead, further, step)
 
 
 def over_panels(place: Callable[..., None], multiply: Callable[..., None]) -> Callable[..., None]:
-    """Make a thread's share of a layer, for one format of weights. `form` is that format's own."""
+    """Make a thread's share of a layer, for one format of weights. `form` is that format's own.
+
+    `place` makes a row ready, and `multiply(form, block, tile, address)` adds up a tile of a panel.
+    """
+
+    @inlined
+    def multiply_panel(
+        job: Job, form: Any, element: Element, block: Block, panel: int, following: int
+    ) -> None:
+        address, sums = job.weight + panel * job.panel_bytes, _block_room()
+        for first in range(0, job.depth, block.slab):
+            depth, last = min(block.slab, job.depth - first), first + block.slab >= job.depth
+            # The tiles share the fetch of the next slab. One alone waits on memory, and looks just ahead.
+            coming = following if last else address + (first + depth) * job.panel_bytes // job.depth
+            share = block.slab * job.panel_bytes // (job.depth * block.tiles)
+            coming, step = address + NEAR_BYTES if block.tiles == 1 else coming, -(-share // depth)
+            for number in range(block.tiles):
+                row = number * block.least + min(number, block.taller)
+                height, own = block.least + (number < block.taller), sums + row * PANEL * (depth < job.depth)
+                if last:
+                    expect(job, element, block.top + row, height, panel)
+                a, ahead = block.rows + (row * block.stride + first), pointer(coming + number * share, BYTE)
+                multiply(
+                    form,
+                    block,
+                    Tile(number, height, a, block.stride, first, depth, own, ahead, step),
+                    address,
+                )
+                if last:
+                    finish(job, element, own, block.top + row, height, panel)
 
     @inlined
     def work(thread: int, threads: int, job: Job, form: Any, element: Element, operand: Element) -> None:
-        depth, size = job.depth, job.panel_bytes
+        depth = job.depth
         block_rows, stride, panels = blocking(job, depth)
         units = -(-job.rows // block_rows) * panels
         first, end = units * thread // threads, units * (thread + 1) // threads
         spare = pointer(job.scratch + thread * job.scratch_bytes, operand)
-        rows, following = spare + depth * PANEL, job.next_panels * thread // threads * job.next_panel_bytes
+        rows = spare + depth * PANEL
+        next_layer = job.next_weight + job.next_panels * thread // threads * job.next_panel_bytes
+        slab = min(-(-depth // (-(-depth // SLAB) * SLAB_MULTIPLE)) * SLAB_MULTIPLE, depth)
         for number in range(first // panels, -(-end // panels)):
             top = number * block_rows
             count = min(block_rows, job.rows - top)
             for row in range(count):
                 place(job, form, element, top + row, rows + row * stride, depth, spare)
-            tiles = -(-count // TILE_ROWS)
-            block = Block(rows, stride, depth, top, tiles, count // tiles, count % tiles, spare)
-            left = end - number * panels
+            tiles, left = -(-count // TILE_ROWS), end - number * panels
+            block = Block(
+                rows, stride, slab if tiles > 1 else depth, top, tiles, count // tiles, count % tiles, spare
+            )
             for panel in range(max(first - number * panels, 0), min(left, panels)):
-                coming = job.weight + (panel + 1 if panel + 1 < panels else 0) * size, size
-                if panel + 1 == left:
-                    coming = job.next_weight + following, job.next_panel_bytes
-                multiply(job, form, element, block, Panel(panel, job.weight + panel * size, *coming))
+                following = job.weight + (panel + 1 if panel + 1 < panels else 0) * job.panel_bytes
+                multiply_panel(
+                    job, form, element, block, panel, next_layer if panel + 1 == left else following
+                )
 
     return work
 
 
 @inlined
-def _multiply(job: Job, _: None, element: Element, block: Block, panel: Panel) -> None:
-    multiply_panel(job, element, block, panel, pointer(panel.address, element))
+def _multiply(element: Element, _: Block, tile: Tile, address: int) -> None:
+    multiply_tile(tile, pointer(address, element) + tile.first * PANEL, tile.ahead + LINE)
 
 
 _work = over_panels(place_row, _multiply)
@@ -254,7 +263,7 @@ _work = over_panels(place_row, _multiply)
 
 @threaded
 def linear(thread: int, threads: int, element: Element, operand: Element, *fields: Any) -> None:
-    _work(thread, threads, Job(*fields), None, element, operand)
+    _work(thread, threads, Job(*fields), element, element, operand)
 
 
 @compiled

@@ -1,6 +1,6 @@
 """A linear layer over quantised weights, in the layout of `ops.quantized`.
 
-A few rows are multiplied by the codes as they are read. For more, each panel is first unpacked.
+A few rows are multiplied by the codes as they are read. For more, each slab is first unpacked.
 """
 
 from collections.abc import Callable
@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 from mortice.ops.cpu.linear import (
     Block,
     Job,
-    Panel,
+    Tile,
     blocking,
     finish,
-    multiply_panel,
+    multiply_tile,
     over_panels,
     place_row,
     read_row,
-    tile_room,
 )
 from mortice.ops.quantized import ZERO_MASK
 from mortice.plugin.simd import (
@@ -37,6 +36,7 @@ from mortice.plugin.simd import (
     look_up,
     pointer,
     prefetch,
+    stack_floats,
     store,
     store_steps,
     threaded,
@@ -44,6 +44,7 @@ from mortice.plugin.simd import (
 
 FEW_ROWS = 3
 PREFETCH_WORDS = 1024
+_panel_room = stack_floats(PANEL)
 
 
 class Codes(NamedTuple):
@@ -90,14 +91,15 @@ def _decoders(bits: int, tabled: bool) -> tuple[Callable[..., Any], Callable[...
         store(out + LANES, right, LANES)
 
     @compiled
-    def unpack(codes: Codes, table: Vector, words: Pointer, out: Pointer) -> None:
+    def unpack(codes: Codes, table: Vector, words: Pointer, groups: int, out: Pointer) -> None:
         lines = codes.group // per_word
-        for _ in range(codes.groups):
+        for _ in range(groups):
             for column in range(0, PANEL, LANES):
                 scale = _scale(words + column)
                 offset = _zero(words + column) * scale
                 for line in range(lines):
                     own = words + ((line + 1) * PANEL + column)
+                    prefetch(own + PREFETCH_WORDS)
                     for place in range(0, per_word, 2):
                         first, second = value(table, own, place), value(table, own, place + 1)
                         steps = out + (line * per_word + place) * PANEL
@@ -144,7 +146,7 @@ def _table(codes: Codes) -> Vector:
 @threaded
 def few_rows(thread: int, threads: int, element: Element, *fields: Any) -> None:
     """`fields` are those of `Codes`, and then a `Job`'s."""
-    codes, job, sums = Codes(*fields[:5]), Job(*fields[5:]), tile_room()
+    codes, job, sums = Codes(*fields[:5]), Job(*fields[5:]), _panel_room()
     depth, table = job.depth, _table(codes)
     _, stride, panels = blocking(job, depth + codes.groups)
     rows = pointer(job.scratch + thread * job.scratch_bytes, F32)
@@ -171,15 +173,19 @@ def few_rows(thread: int, threads: int, element: Element, *fields: Any) -> None:
 
 
 @inlined
-def _unpack_and_multiply(job: Job, codes: Codes, element: Element, block: Block, panel: Panel) -> None:
-    words, table = pointer(panel.address, I32), _table(codes)
-    if codes.table:
-        _unpack_table(codes, table, words, block.spare)
-    elif codes.bits == 4:
-        _unpack_4(codes, table, words, block.spare)
-    else:
-        _unpack_8(codes, table, words, block.spare)
-    multiply_panel(job, element, block, panel, block.spare)
+def _unpack_and_multiply(codes: Codes, block: Block, tile: Tile, address: int) -> None:
+    if not tile.number:
+        words = (
+            pointer(address, I32) + tile.first // codes.group * (1 + codes.group * codes.bits // 32) * PANEL
+        )
+        slab = codes, _table(codes), words, tile.depth // codes.group, block.spare
+        if codes.table:
+            _unpack_table(*slab)
+        elif codes.bits == 4:
+            _unpack_4(*slab)
+        else:
+            _unpack_8(*slab)
+    multiply_tile(tile, block.spare, None)
 
 
 _work = over_panels(_place_row, _unpack_and_multiply)
