@@ -65,6 +65,28 @@ def check_wide_layers(name, dtype, device="cpu"):
         )
 
 
+def awkward_weights(outputs, inputs, seed=0):
+    """bfloat16 weights whose rows differ in size, with a few that no 12-bit code holds."""
+    generator = torch.Generator().manual_seed(seed)
+    weight = torch.randn(outputs, inputs, generator=generator)
+    places = torch.randperm(weight.numel(), generator=generator)[: weight.numel() // 4000 + 4]
+    weight.view(-1)[places] *= torch.tensor([0.0, -0.0, 2e-6, -1e-11]).repeat(len(places))[: len(places)]
+    return (weight * 2.0 ** torch.randint(-3, 9, (outputs, 1), generator=generator)).bfloat16()
+
+
+def check_compact_weights(dtype, rows=21, outputs=45, inputs=2301):
+    """Every weight comes back whole from a lookup, and from a product that picks it out."""
+    ops = create_ops("cpu", dtype, "cpu")
+    weight = awkward_weights(outputs, inputs).to(ops.dtype)
+    layer = ops.pack(weight)
+    assert layer.weight.dtype == torch.int32
+    found = ops.embed(torch.arange(outputs).int(), layer)
+    assert torch.equal(found.view(torch.int32), weight.float().view(torch.int32))
+    for picks in torch.eye(inputs, dtype=ops.dtype).split(rows):
+        ops.linear_add(picks, layer, picked := torch.zeros(len(picks), outputs))
+        assert torch.equal(picked, weight.float().T[picks.argmax(dim=1)])
+
+
 def check_sampling(name, device="cpu", rows=40, size=9001):
     """Each draw is where the running sum of transformers' filtered distribution passes the uniform number."""
     generator = torch.Generator().manual_seed(0)
@@ -134,4 +156,5 @@ if __name__ == "__main__":
     check_wide_layers(name, "float16")
     if name == "cpu":
         check_conversions()
+        check_compact_weights(dtypes[0])
     check_sampling(name)

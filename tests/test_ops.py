@@ -33,6 +33,19 @@ def test_cpu_ops(dtype):
     ops_checks.check_geometries("cpu", dtype)
 
 
+def test_kernels_of_one_name_in_two_files_do_not_share_their_cached_code(tmp_path):
+    for value in 1, 2:
+        (tmp_path / f"kernel{value}.py").write_text(
+            "from mortice.plugin.simd import I64, pointer, threaded\n"
+            f"@threaded\ndef write(thread, threads, out):\n    pointer(out, I64)[0] = {value}\n"
+        )
+    calls = "kernel1.write(1, x.data_ptr()); kernel2.write(1, x.data_ptr() + 8)"
+    program = (
+        f"import torch, kernel1, kernel2; x = torch.zeros(2).long(); {calls}; assert x.tolist() == [1, 2]"
+    )
+    run("-c", program, PYTHONPATH=str(tmp_path))
+
+
 def test_cpu_conversions():
     ops_checks.check_conversions()
 

@@ -83,7 +83,8 @@ class _Check:
             got = ops.linear(self.there(residual), ops.pack(*parts), tuned_norm)
             yield name, got, exact.linear(residual, exact.pack(*parts), norm)
 
-        weight = self.draw(OUTPUTS, model.hidden_size, scale=model.hidden_size**-0.5)
+        # A CPU stores bfloat16 numbers in another form, unless many are zero.
+        weight = self.draw(OUTPUTS, model.hidden_size, scale=model.hidden_size**-0.5).bfloat16().float()
         head, tokens = ops.pack(weight), torch.randint(OUTPUTS, (rows,), generator=self.generator).int()
         yield "embedding", ops.embed(self.there(tokens), head, 3.0), weight[tokens] * 3
         got = ops.logits(self.there(residual), head, tuned_norm)
@@ -95,6 +96,7 @@ class _Check:
                 self.draw(OUTPUTS, size, scale=size**-0.5),
                 self.draw(OUTPUTS) if part in model.biases else None,
             )
+            plain[0][0, ::2] = 0
             layer, expected = ops.pack(*plain), exact.linear(x, exact.pack(*plain))
             yield "plain projection", ops.linear(self.there(x, ops.dtype), layer), expected
             ops.linear_add(self.there(x, ops.dtype), layer, got := self.there(total))

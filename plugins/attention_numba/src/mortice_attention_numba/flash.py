@@ -24,6 +24,7 @@ from mortice.plugin.simd import (
     multiply,
     multiply_packed,
     offer,
+    pasted,
     pointer,
     prefetch,
     size_of,
@@ -221,7 +222,7 @@ def _span(job: Job, task: Task, room: _Room, top: int, rows: int, block: int, co
     return first, min(count * PANEL, _visible(job, task, room.positions[top + rows - 1])[1] - block)
 
 
-@inlined
+@pasted
 def _attend_packed(
     job: Job, task: Task, room: _Room, states: Pointer, block: int, counts: tuple[int, int], element: Element
 ) -> None:
@@ -249,7 +250,7 @@ def _attend_packed(
             multiply_packed(rows, own + column, stride, a, ROW_STRIDE, b, PANEL, seen, True, None, None, 0)
 
 
-@inlined
+@pasted
 def _attend_in_place(
     job: Job, task: Task, room: _Room, states: Pointer, block: int, count: int, element: Element
 ) -> None:
@@ -281,7 +282,7 @@ def _attend_in_place(
                     prefetch(further + line)
 
 
-@inlined
+@pasted
 def _attend(job: Job, task: Task, following: Task, room: _Room, states: Pointer, element: Element) -> None:
     _begin(job, task, room, states, element)
     packed = task.queries * job.group > FEW_ROWS or job.head_dim != job.width

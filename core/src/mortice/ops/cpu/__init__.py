@@ -5,14 +5,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from mortice.ops.cpu import compact, linear, quantized, rows, sampling
+from mortice.ops.cpu import compact, floats, linear, quantized, rows, sampling
 from mortice.ops.cpu.shelf import Shelf
 from mortice.ops.layers import Linear, Norm
 from mortice.ops.quantized import Quantized, to_panels
 from mortice.ops.reference import TorchOps
 from mortice.plugin import Activation
 from mortice.plugin.memory import lazy_zeros
-from mortice.plugin.simd import ELEMENTS, operand_dtype, thread_count
+from mortice.plugin.simd import ELEMENTS, Element, operand_dtype, thread_count
 from mortice.plugin.simd.tape import in_python
 
 THREADED_TOKENS = 16
@@ -31,8 +31,8 @@ class CpuOps(TorchOps):
     def __init__(self, dtype: torch.dtype, device: str) -> None:
         super().__init__(dtype, device)
         self._threads = thread_count()
-        self._operand_dtype = operand_dtype(dtype)
-        self._element, self._operand = ELEMENTS[dtype], ELEMENTS[self._operand_dtype]
+        self._element, self._operand = ELEMENTS[dtype], ELEMENTS[operand_dtype(dtype)]
+        self._together = 4 // operand_dtype(dtype).itemsize
         self._shelf, self._scratch, self._scratch_bytes = Shelf(dtype), torch.empty(0), 0
         self._logits = torch.empty(0)
 
@@ -59,12 +59,9 @@ class CpuOps(TorchOps):
         return self._threads if tokens >= THREADED_TOKENS else 1
 
     def embed(self, tokens: Tensor, table: Linear, scale: float = 1.0) -> Tensor:
-        out, listed = torch.empty(len(tokens), table.inputs), (tokens.data_ptr(), float(scale))
-        threads, job = self._threads_for(len(tokens)), self._job(tokens, table, None, out, True, False)
-        if table.weight.dtype == torch.int32:
-            compact.embed(threads, self._operand, *listed, *job)
-        else:
-            linear.embed(threads, self._element, table.weight.shape[3], *listed, *job)
+        out = torch.empty(len(tokens), table.inputs)
+        job = self._job(tokens, table, None, out, True, False)
+        floats.embed(self._threads_for(len(tokens)), *self._form(table), float(scale), *job)
         return out
 
     def _norm(self, x: Tensor, norm: Norm, out: Tensor, add: bool) -> Tensor:
@@ -87,6 +84,11 @@ class CpuOps(TorchOps):
     def norm_add(self, x: Tensor, norm: Norm, residual: Tensor) -> None:
         self._norm(x, norm, residual, add=True)
 
+    def _form(self, layer: Linear) -> tuple[Element, Element, int, int]:
+        depth = self._shelf.places[layer.weight.data_ptr()].depth
+        head = compact.head_words(depth) if layer.weight.dtype == torch.int32 else 0
+        return self._element, self._operand, head, self._together
+
     def _job(
         self, x: Tensor, layer: Linear, norm: Norm | None, out: Tensor, wide: bool, add: bool
     ) -> tuple[float, ...]:
@@ -102,8 +104,7 @@ class CpuOps(TorchOps):
     ) -> Tensor:
         job = self._job(x, layer, norm, out, wide, add)
         if (packing := layer.packing) is None:
-            kernels = compact if layer.weight.dtype == torch.int32 else linear
-            kernels.linear(self._threads, self._element, self._operand, *job)
+            floats.linear(self._threads, *self._form(layer), *job)
             return out
         codes = (
             packing.bits,

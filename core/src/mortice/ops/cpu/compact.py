@@ -1,25 +1,30 @@
-"""A linear layer over bfloat16 weights that take three quarters of the memory, and lose no bit.
+"""bfloat16 weights that take three quarters of the memory, and lose no bit.
 
 All but about one weight in 10,000 lie within 16 powers of two of their output's largest, and are stored as
 `twelve_bits`. The others are listed beside them, as patches. A panel is int32 words: each column's floor,
 twice in a word; the number of patches, and a place and a float32 value for each; then the codes.
 """
 
-from typing import Any
-
 import numpy as np
 import torch
 
-from mortice.ops.cpu.linear import LINE, Block, Job, Tile, copy_column, multiply_tile, over_panels, place_row
-from mortice.ops.cpu.twelve_bits import EXPONENTS, LINES, MANTISSA_BITS, STEPS, decode, encode, multiply_codes
+from mortice.ops.cpu.linear import LINE, Tile
+from mortice.ops.cpu.twelve_bits import (
+    EXPONENTS,
+    GROUP_WORDS,
+    MANTISSA_BITS,
+    STEPS,
+    decode,
+    encode,
+    multiply_codes,
+)
 from mortice.plugin.simd import (
     ELEMENTS,
-    F32,
     I32,
     LANES,
     PANEL,
-    Element,
     Pointer,
+    Vector,
     broadcast,
     if_at_least,
     inlined,
@@ -27,8 +32,8 @@ from mortice.plugin.simd import (
     load,
     load_everywhere,
     maximum,
+    pasted,
     pointer,
-    size_of,
     stack_floats,
     store,
     threaded,
@@ -45,11 +50,8 @@ def head_words(depth: int) -> int:
     return PANEL + (2 * depth // INPUTS_PER_PATCH // LANES + 1) * LANES
 
 
-_head_words = inlined(head_words)
-
-
 def panel_words(depth: int) -> int:
-    return head_words(depth) + depth // STEPS * LINES * LANES
+    return head_words(depth) + depth // STEPS * GROUP_WORDS
 
 
 def most_patches(depth: int) -> int:
@@ -71,16 +73,17 @@ def _choose_floors(words: Pointer, pairs: Pointer, depth: int) -> None:
 
 
 @threaded
-def pack(thread: int, threads: int, source: int, panels: int, inputs: int, depth: int, out: int) -> None:
+def pack(
+    thread: int, threads: int, source: int, panels: int, inputs: int, depth: int, head: int, out: int
+) -> None:
     """`source` is bfloat16 [panels, depth / 2, PANEL, 2]. Patches that have no room are still counted."""
-    head = _head_words(depth)
     for panel in range(panels * thread // threads, panels * (thread + 1) // threads):
         pairs = pointer(source, BFLOAT16) + panel * depth * PANEL
-        words = pointer(out, I32) + panel * (head + depth // STEPS * LINES * LANES)
+        words = pointer(out, I32) + panel * (head + depth // STEPS * GROUP_WORDS)
         _choose_floors(words, pairs, depth)
         at = PATCHES
         for first in range(0, depth, STEPS):
-            if encode(words + (head + first // STEPS * LINES * LANES), pairs + first * PANEL, words):
+            if encode(words + (head + first // STEPS * GROUP_WORDS), pairs + first * PANEL, words):
                 continue
             for place in range(first * PANEL, min(first + STEPS, inputs) * PANEL):
                 k, column = divmod(place, PANEL)
@@ -108,51 +111,37 @@ def _patch(out: Pointer, words: Pointer, first: int, depth: int, together: int) 
 
 
 @inlined
-def _patch_sums(tile: Tile, words: Pointer) -> None:
-    for at in range(PATCHES, PATCHES + 2 * words[COUNT], 2):
-        k, column = divmod(words[at] - tile.first * PANEL, PANEL)
-        missing, lane = _as_float(words[at + 1]) - _as_float(words[column] << 16), column % LANES
-        alone = if_at_least(lane_numbers(), lane, if_at_least(lane_numbers(), lane + 1, 0, missing), 0)
-        for row in range(tile.height if 0 <= k < tile.depth else 0):
-            sums, x = tile.sums + (row * PANEL + column - lane), tile.rows + (row * tile.stride + k)
-            store(sums, load(sums, LANES) + alone * load_everywhere(x), LANES)
+def _in_lane(lane: int, bits: int) -> Vector:
+    return if_at_least(lane_numbers(), lane, if_at_least(lane_numbers(), lane + 1, 0, _as_float(bits)), 0)
 
 
 @inlined
-def _multiply(form: tuple[int, int], block: Block, tile: Tile, address: int) -> None:
-    """The first tile decodes the slab beside its own arithmetic, and keeps it for any others."""
-    if tile.number:
-        multiply_tile(tile, block.spare, None)
-        return
-    (head, together), words, kept = form, pointer(address, I32), block.tiles > 1
+def _patch_sums(tile: Tile, words: Pointer) -> None:
+    for at in range(PATCHES, PATCHES + 2 * words[COUNT], 2):
+        k, column = divmod(words[at] - tile.first * PANEL, PANEL)
+        lane = column % LANES
+        floor, weight = _in_lane(lane, words[column] << 16), _in_lane(lane, words[at + 1])
+        for row in range(tile.height if 0 <= k < tile.depth else 0):
+            sums = tile.sums + (row * PANEL + column - lane)
+            x = load_everywhere(tile.rows + (row * tile.stride + k))
+            store(sums, load(sums, LANES) - floor * x + weight * x, LANES)
+
+
+@pasted
+def multiply_and_decode(
+    tile: Tile, words: Pointer, head: int, out: Pointer, together: int, kept: bool
+) -> None:
+    """If the slab is `kept`, it is left in `out`, as operands."""
     _, height, a, stride, first, depth, sums, ahead, step = tile
-    b = words, words + (head + first // STEPS * LINES * LANES), block.spare
-    multiply_codes(
-        height, sums, PANEL, a, stride, b, kept * PANEL, depth, first > 0, ahead, ahead + LINE, step
-    )
+    b, further = (words, words + (head + first // STEPS * GROUP_WORDS), out), ahead + LINE
+    multiply_codes(height, sums, PANEL, a, stride, b, kept * PANEL, depth, first > 0, ahead, further, step)
     _patch_sums(tile, words)
     if kept:
-        _patch(block.spare, words, first, depth, together)
+        _patch(out, words, first, depth, together)
 
 
-_work = over_panels(place_row, _multiply)
-
-
-@threaded
-def linear(thread: int, threads: int, element: Element, operand: Element, *fields: Any) -> None:
-    job = Job(*fields)
-    _work(thread, threads, job, (_head_words(job.depth), 4 // size_of(operand)), element, operand)
-
-
-@threaded
-def embed(thread: int, threads: int, operand: Element, tokens: int, scale: float, *fields: Any) -> None:
-    """Write the weights of the listed outputs to `out`."""
-    job, together = Job(*fields), 4 // size_of(operand)
-    spare = pointer(job.scratch + thread * job.scratch_bytes, operand)
-    for i in range(job.rows * thread // threads, job.rows * (thread + 1) // threads):
-        number, column = divmod(pointer(tokens, I32)[i], PANEL)
-        words = pointer(job.weight + number * job.panel_bytes, I32)
-        for k in range(0, job.depth, STEPS):
-            decode(spare + k * PANEL, words + (_head_words(job.depth) + k // STEPS * LINES * LANES), words)
-        _patch(spare, words, 0, job.depth, together)
-        copy_column(pointer(job.out, F32) + i * job.inputs, spare, column, job.inputs, together, scale)
+@inlined
+def decode_panel(words: Pointer, head: int, depth: int, out: Pointer, together: int) -> None:
+    for k in range(0, depth, STEPS):
+        decode(out + k * PANEL, words + (head + k // STEPS * GROUP_WORDS), words)
+    _patch(out, words, 0, depth, together)

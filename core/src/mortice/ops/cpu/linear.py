@@ -12,7 +12,6 @@ from mortice.planning.quantization import GROUP_SIZES
 from mortice.plugin.simd import (
     BYTE,
     F32,
-    I32,
     LANES,
     PANEL,
     TILE_ROWS,
@@ -23,13 +22,13 @@ from mortice.plugin.simd import (
     inlined,
     load,
     multiply_packed,
+    pasted,
     pointer,
     prefetch_to_write,
     sigmoid,
     size_of,
     stack_floats,
     store,
-    threaded,
 )
 
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2}
@@ -186,7 +185,7 @@ def place_row(job: Job, _: Any, element: Element, row: int, out: Pointer, depth:
         out[place] = 0
 
 
-@inlined
+@pasted
 def multiply_tile(tile: Tile, b: Pointer, further: Pointer | None) -> None:
     """`b` is the slab, as `multiply_packed` reads it."""
     _, height, a, stride, first, depth, sums, ahead, step = tile
@@ -199,7 +198,7 @@ def over_panels(place: Callable[..., None], multiply: Callable[..., None]) -> Ca
     `place` makes a row ready, and `multiply(form, block, tile, address)` adds up a tile of a panel.
     """
 
-    @inlined
+    @pasted
     def multiply_panel(
         job: Job, form: Any, element: Element, block: Block, panel: int, following: int
     ) -> None:
@@ -225,7 +224,7 @@ def over_panels(place: Callable[..., None], multiply: Callable[..., None]) -> Ca
                 if last:
                     finish(job, element, own, block.top + row, height, panel)
 
-    @inlined
+    @pasted
     def work(thread: int, threads: int, job: Job, form: Any, element: Element, operand: Element) -> None:
         depth = job.depth
         block_rows, stride, panels = blocking(job, depth)
@@ -251,36 +250,3 @@ def over_panels(place: Callable[..., None], multiply: Callable[..., None]) -> Ca
                 )
 
     return work
-
-
-@inlined
-def _multiply(element: Element, _: Block, tile: Tile, address: int) -> None:
-    multiply_tile(tile, pointer(address, element) + tile.first * PANEL, tile.ahead + LINE)
-
-
-_work = over_panels(place_row, _multiply)
-
-
-@threaded
-def linear(thread: int, threads: int, element: Element, operand: Element, *fields: Any) -> None:
-    _work(thread, threads, Job(*fields), element, element, operand)
-
-
-@compiled
-def copy_column(out: Pointer, panel: Pointer, column: int, inputs: int, together: int, scale: float) -> None:
-    """One output's weights as float32, from a panel whose inputs lie `together` at a time."""
-    for k in range(0, inputs, together):
-        width = min(together, inputs - k)
-        store(out + k, load(panel + (k * PANEL + column * together), width) * scale, width)
-
-
-@threaded
-def embed(
-    thread: int, threads: int, element: Element, together: int, tokens: int, scale: float, *fields: Any
-) -> None:
-    """Write the weights of the listed outputs to `out`."""
-    job = Job(*fields)
-    for i in range(job.rows * thread // threads, job.rows * (thread + 1) // threads):
-        number, column = divmod(pointer(tokens, I32)[i], PANEL)
-        panel = pointer(job.weight + number * job.panel_bytes, element)
-        copy_column(pointer(job.out, F32) + i * job.inputs, panel, column, job.inputs, together, scale)

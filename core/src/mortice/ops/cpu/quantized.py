@@ -28,12 +28,12 @@ from mortice.plugin.simd import (
     Vector,
     broadcast,
     compiled,
-    inlined,
     lane_sum,
     load,
     load_field,
     load_masked_floats,
     look_up,
+    pasted,
     pointer,
     prefetch,
     stack_floats,
@@ -172,19 +172,19 @@ def few_rows(thread: int, threads: int, element: Element, *fields: Any) -> None:
             finish(job, element, sums, row, 1, panel)
 
 
-@inlined
+@pasted
 def _unpack_and_multiply(codes: Codes, block: Block, tile: Tile, address: int) -> None:
     if not tile.number:
         words = (
             pointer(address, I32) + tile.first // codes.group * (1 + codes.group * codes.bits // 32) * PANEL
         )
-        slab = codes, _table(codes), words, tile.depth // codes.group, block.spare
+        table, groups = _table(codes), tile.depth // codes.group
         if codes.table:
-            _unpack_table(*slab)
+            _unpack_table(codes, table, words, groups, block.spare)
         elif codes.bits == 4:
-            _unpack_4(*slab)
+            _unpack_4(codes, table, words, groups, block.spare)
         else:
-            _unpack_8(*slab)
+            _unpack_8(codes, table, words, groups, block.spare)
     multiply_tile(tile, block.spare, None)
 
 

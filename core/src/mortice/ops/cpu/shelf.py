@@ -86,9 +86,8 @@ class Shelf:
             narrow = panels.bfloat16()
             if narrow is panels or torch.equal(narrow.to(self._dtype), panels):
                 pairs = narrow.view(torch.int32).mT.contiguous()
-                compact.pack(
-                    thread_count(), pairs.data_ptr(), len(pairs), weight.shape[1], depth, target.data_ptr()
-                )
+                sizes = len(pairs), weight.shape[1], depth, compact.head_words(depth)
+                compact.pack(thread_count(), pairs.data_ptr(), *sizes, target.data_ptr())
                 if target[:, compact.COUNT].max() <= compact.most_patches(depth):
                     continue
             self._arena = arena

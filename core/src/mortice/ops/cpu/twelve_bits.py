@@ -17,6 +17,7 @@ from mortice.plugin.simd.tiles import PackedTile, multiplier
 
 STEPS = 4
 LINES = 3
+GROUP_WORDS = LINES * LANES
 EXPONENTS = 16
 MANTISSA_BITS = 7
 _SPARE = 0x7800_7800
@@ -70,7 +71,7 @@ class _Tile(PackedTile):
         near, far = (builder.ptrtoint(stream, I64) for stream in self.streams[:2])
         self.streams[2:] = [builder.gep(self.streams[1], [builder.sub(far, near)])]
         with self.turns(STEPS) as k:
-            pairs = _decode(builder, self.at(lines, k, I64(LINES * LANES // STEPS), I64(0)), floors)
+            pairs = _decode(builder, self.at(lines, k, I64(GROUP_WORDS // STEPS), I64(0)), floors)
             steps = pairs if self.in_pairs else _as_floats(builder, pairs)
             _write(builder, self.at(out, k, self.b_stride, I64(0)), [h for halves in steps for h in halves])
             for i, halves in enumerate(steps):

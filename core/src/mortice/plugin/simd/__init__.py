@@ -5,7 +5,7 @@ Everything compiles for any x86-64 or Arm processor, and uses the widest instruc
 
 from mortice.plugin.simd.claims import CLAIM_BYTES, claim, offer
 from mortice.plugin.simd.codes import load_field, load_masked_floats, look_up
-from mortice.plugin.simd.compiling import compiled, inlined
+from mortice.plugin.simd.compiling import compiled, inlined, pasted
 from mortice.plugin.simd.host import LANES, PANEL, TILE_ROWS
 from mortice.plugin.simd.kernels import threaded
 from mortice.plugin.simd.pointers import (
@@ -79,6 +79,7 @@ __all__ = [
     "multiply_packed",
     "offer",
     "operand_dtype",
+    "pasted",
     "pointer",
     "prefetch",
     "prefetch_to_write",

@@ -14,7 +14,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def compiled(function: Callable[P, R], **options: bool) -> Callable[P, R]:
+def compiled(function: Callable[P, R], **options: bool | str) -> Callable[P, R]:
     """Compile a function that kernels call."""
     compiler = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)
     dispatcher: Callable[P, R] = compiler(function)
@@ -24,6 +24,11 @@ def compiled(function: Callable[P, R], **options: bool) -> Callable[P, R]:
 def inlined(function: Callable[P, R]) -> Callable[P, R]:
     """The same, with no call. A call passes a named tuple field by field, which can be slow."""
     return compiled(function, forceinline=True)
+
+
+def pasted(function: Callable[P, R]) -> Callable[P, R]:
+    """The same, for a function with tiles in it, which numba would compile again at each level of calls."""
+    return compiled(function, inline="always")
 
 
 def cached(compiler: Callable[..., Any], function: Any, name: str, *folders: Path, **bindings: Any) -> Any:

@@ -66,8 +66,9 @@ def threaded(worker: Callable[Concatenate[int, int, P], None]) -> Callable[Conca
     def launch(threads: int, /, *arguments: Any, **_: Any) -> None:
         entry, layout = variant(*map(type, arguments))
         call = layout.pack(entry.address, threads, len(arguments), *arguments)
-        if (calls := RECORDING.get()) is not None:
+        if (calls := RECORDING.get()) is None:
+            run(threads, call)
+        else:
             calls.append(call)
-        run(threads, call)
 
     return launch

@@ -24,13 +24,12 @@ _ALIGNMENT = 64
 
 
 def in_python(work: Callable[..., object], *tensors: Tensor) -> None:
-    """Call `work` on contiguous tensors, and have a recording call it again at this point."""
-    calls, token = kernels.RECORDING.get(), kernels.RECORDING.set(None)
-    try:
+    """Call `work` on contiguous tensors, or have a recording call it at this point."""
+    if (calls := kernels.RECORDING.get()) is None:
         work(*tensors)
-        if calls is not None:
-            calls.append(partial(work, *map(_alias, tensors)))
-    finally:
+    else:
+        token = kernels.RECORDING.set(None)
+        calls.append(partial(work, *map(_alias, tensors)))
         kernels.RECORDING.reset(token)
 
 
@@ -48,7 +47,7 @@ class Recorder(TorchFunctionMode):
         self._free: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)
 
     def record(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
-        """Run `work`, and give its result and what repeats its launches."""
+        """Collect `work`'s launches and run them. Gives its result, and what repeats them."""
         calls: list[Any] = []
         token = kernels.RECORDING.set(calls)
         try:
@@ -65,6 +64,7 @@ class Recorder(TorchFunctionMode):
             for part in parts:
                 part()
 
+        replay()
         return result, replay
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
