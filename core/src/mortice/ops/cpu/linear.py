@@ -154,6 +154,7 @@ class Block(NamedTuple):
     rows: Pointer
     stride: int
     slab: int
+    slab_bytes: int
     top: int
     tiles: int
     least: int
@@ -200,27 +201,28 @@ def over_panels(place: Callable[..., None], multiply: Callable[..., None]) -> Ca
 
     @pasted
     def multiply_panel(
-        job: Job, form: Any, element: Element, block: Block, panel: int, following: int
+        job: Job, form: Any, element: Element, block: Block, panel: int, following: tuple[int, int]
     ) -> None:
+        """`following` is the address and the bytes of the slab that this thread takes after this panel."""
         address, sums = job.weight + panel * job.panel_bytes, _block_room()
         for first in range(0, job.depth, block.slab):
             depth, last = min(block.slab, job.depth - first), first + block.slab >= job.depth
             # The tiles share the fetch of the next slab. One alone waits on memory, and looks just ahead.
-            coming = following if last else address + (first + depth) * job.panel_bytes // job.depth
-            share = block.slab * job.panel_bytes // (job.depth * block.tiles)
-            coming, step = address + NEAR_BYTES if block.tiles == 1 else coming, -(-share // depth)
+            coming, size = following
+            if block.tiles == 1:
+                coming, size = address + NEAR_BYTES, job.panel_bytes
+            elif not last:
+                coming, size = address + (first + depth) * job.panel_bytes // job.depth, block.slab_bytes
+            share = size // block.tiles
+            step = -(-share // depth)
             for number in range(block.tiles):
                 row = number * block.least + min(number, block.taller)
                 height, own = block.least + (number < block.taller), sums + row * PANEL * (depth < job.depth)
                 if last:
                     expect(job, element, block.top + row, height, panel)
                 a, ahead = block.rows + (row * block.stride + first), pointer(coming + number * share, BYTE)
-                multiply(
-                    form,
-                    block,
-                    Tile(number, height, a, block.stride, first, depth, own, ahead, step),
-                    address,
-                )
+                tile = Tile(number, height, a, block.stride, first, depth, own, ahead, step)
+                multiply(form, block, tile, address)
                 if last:
                     finish(job, element, own, block.top + row, height, panel)
 
@@ -232,19 +234,22 @@ def over_panels(place: Callable[..., None], multiply: Callable[..., None]) -> Ca
         first, end = units * thread // threads, units * (thread + 1) // threads
         spare = pointer(job.scratch + thread * job.scratch_bytes, operand)
         rows = spare + depth * PANEL
-        next_layer = job.next_weight + job.next_panels * thread // threads * job.next_panel_bytes
         slab = min(-(-depth // (-(-depth // SLAB) * SLAB_MULTIPLE)) * SLAB_MULTIPLE, depth)
+        slab_bytes = slab * job.panel_bytes // depth
+        next_layer = (
+            job.next_weight + job.next_panels * thread // threads * job.next_panel_bytes,
+            min(job.next_panel_bytes, SLAB * job.panel_bytes // depth),
+        )
         for number in range(first // panels, -(-end // panels)):
             top = number * block_rows
             count = min(block_rows, job.rows - top)
             for row in range(count):
                 place(job, form, element, top + row, rows + row * stride, depth, spare)
             tiles, left = -(-count // TILE_ROWS), end - number * panels
-            block = Block(
-                rows, stride, slab if tiles > 1 else depth, top, tiles, count // tiles, count % tiles, spare
-            )
+            own_slab, least, taller = slab if tiles > 1 else depth, count // tiles, count % tiles
+            block = Block(rows, stride, own_slab, slab_bytes, top, tiles, least, taller, spare)
             for panel in range(max(first - number * panels, 0), min(left, panels)):
-                following = job.weight + (panel + 1 if panel + 1 < panels else 0) * job.panel_bytes
+                following = job.weight + (panel + 1) % panels * job.panel_bytes, slab_bytes
                 multiply_panel(
                     job, form, element, block, panel, next_layer if panel + 1 == left else following
                 )

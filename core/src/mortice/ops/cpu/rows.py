@@ -6,6 +6,7 @@ from mortice.plugin.simd import (
     F32,
     I32,
     LANES,
+    PANEL,
     Element,
     Pointer,
     broadcast,
@@ -18,6 +19,7 @@ from mortice.plugin.simd import (
     sigmoid,
     stack_floats,
     store,
+    store_both,
     threaded,
 )
 
@@ -28,21 +30,25 @@ _head_room = stack_floats(MAX_HEAD_DIM)
 @compiled
 def normalise(out: Pointer, x: Pointer, size: int, weight: int, bias: int, eps: float, add: bool) -> None:
     """RMS norm, or layer norm if the address `bias` is not 0."""
-    mean, sums, squares, more = 0.0, broadcast(0), broadcast(0), broadcast(0)
+    mean, whole, sums, squares, more = 0.0, size & -PANEL, broadcast(0), broadcast(0), broadcast(0)
+    # The usual case goes by whole panels, with no checks. The general loops do what that leaves.
+    usual = 0 if bias or add else whole
     if bias:
         for i in range(0, size, LANES):
             sums += load(x + i, size - i)
         mean = lane_sum(sums) / size
-        for i in range(0, size, LANES):
-            centred = if_at_least(lane_numbers(), size - i, 0, load(x + i, size - i) - mean)
-            squares += centred * centred
-    else:
-        for i in range(0, size, 2 * LANES):
-            low, high = load(x + i, size - i), load(x + (i + LANES), size - i - LANES)
-            squares, more = squares + low * low, more + high * high
-    scale = 1 / math.sqrt(lane_sum(squares + more) / size + eps)
-    for i in range(0, size, LANES):
-        y = (load(x + i, size - i) - mean) * scale * load(pointer(weight, F32) + i, size - i)
+    for i in range(0, usual, PANEL):
+        low, high = load(x + i, LANES), load(x + (i + LANES), LANES)
+        squares, more = squares + low * low, more + high * high
+    for i in range(usual, size, LANES):
+        centred = if_at_least(lane_numbers(), size - i, 0, load(x + i, size - i) - mean)
+        squares += centred * centred
+    scale, weights = 1 / math.sqrt(lane_sum(squares + more) / size + eps), pointer(weight, F32)
+    for i in range(0, usual, PANEL):
+        low = load(x + i, LANES) * scale * load(weights + i, LANES)
+        store_both(out + i, low, load(x + (i + LANES), LANES) * scale * load(weights + (i + LANES), LANES))
+    for i in range(usual, size, LANES):
+        y = (load(x + i, size - i) - mean) * scale * load(weights + i, size - i)
         if bias:
             y += load(pointer(bias, F32) + i, size - i)
         store(out + i, y + load(out + i, size - i) if add else y, size - i)
@@ -61,7 +67,9 @@ def norm(
 
 @compiled
 def copy(out: Pointer, x: Pointer, size: int) -> None:
-    for i in range(0, size, LANES):
+    for i in range(0, size & -PANEL, PANEL):
+        store_both(out + i, load(x + i, LANES), load(x + (i + LANES), LANES))
+    for i in range(size & -PANEL, size, LANES):
         store(out + i, load(x + i, size - i), size - i)
 
 
