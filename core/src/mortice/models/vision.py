@@ -24,6 +24,8 @@ class _Architecture:
     """What the publisher's checkpoints put before the language model's names."""
     head: str
     renames: tuple[tuple[str, str], ...] = ()
+    separate_tiles: bool = False
+    """A tile's features do not depend on the others."""
     make_processor: Callable[[Any, Any, Any], Any]
     """From the config, the image processor and the tokenizer."""
 
@@ -75,8 +77,11 @@ class _Architecture:
             rest = dict(inputs)
             pixels, levels = rest.pop("pixel_values").to(device), rest.pop("levels").to(device, dtype)
             channels = [levels[c][plane.int()] for c, plane in enumerate(pixels.unbind(-3))]
-            found = model.get_image_features(torch.stack(channels, -3), **rest, return_dict=True)
-            return torch.cat(list(found.pooler_output))
+            tiles = torch.stack(channels, -3)
+            # On a CPU, a whole picture's activations would be mapped and faulted in anew in every layer.
+            parts = tiles.split(1, dim=1) if self.separate_tiles and device == "cpu" else [tiles]
+            found = (model.get_image_features(part, **rest, return_dict=True) for part in parts)
+            return torch.cat([features for one in found for features in one.pooler_output])
 
         return encode
 
@@ -165,6 +170,7 @@ _IDEFICS3 = _Architecture(
     text_module="text_model",
     text_prefix="model.text_model.",
     head="lm_head",
+    separate_tiles=True,
     make_processor=_idefics3_processor,
 )
 
