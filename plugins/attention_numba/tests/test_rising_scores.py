@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from mortice.planning.devices import local_device
-from mortice.plugin import AttentionBatch, AttentionLayer, AttentionSpec, KernelLimits
+from mortice.plugin import AttentionLayer, AttentionSpec, KernelLimits
 from mortice.plugin.memory import allocate_cache, torch_dtype
-from mortice.plugin.trial import TOLERANCE, relative_error
+from mortice.plugin.trial import TOLERANCE, batch_of, relative_error
 from mortice_attention_numba import CAPABILITIES
 from mortice_attention_numba.kernel import NumbaKernel
 
@@ -34,10 +34,7 @@ def test_each_head_meets_a_key_that_scores_further_above_the_first(dtype, querie
     for cache, content in zip(caches, (keys, values), strict=True):
         cache.copy_(content.view(cache.shape))
 
-    host = [np.array(x, np.int32) for x in ([0, queries], [KEYS], [range(PAGES)])]
-    names = "query_offsets", "kv_lengths", "page_table"
-    arrays = {name: torch.from_numpy(x) for name, x in zip(names, host, strict=True)}
-    batch = AttentionBatch(**arrays, **{f"host_{name}": x for name, x in zip(names, host, strict=True)})
+    batch = batch_of([(queries, KEYS)], np.arange(PAGES, dtype=np.int32)[None], device)
     kernel = NumbaKernel(spec, KernelLimits(device=device, max_sequences=1, max_tokens=32, max_pages=PAGES))
     kernel.plan(batch)
     kernel.run(q, *caches, AttentionLayer(), out := torch.empty_like(q))

@@ -15,6 +15,7 @@ from mortice.engine.runner import Runner
 from mortice.engine.sampler import Sampler
 from mortice.engine.sharing import PrefixFinder
 from mortice.engine.speculation import Speculator
+from mortice.engine.tower import TowerAttention
 from mortice.engine.warmup import WarmUp, make_engine
 from mortice.engine.worker import Worker
 from mortice.errors import ProbeFailure
@@ -77,6 +78,10 @@ def build_engine(
 ) -> tuple[Engine, Ready]:
     """On rank 0, which the others follow from here on."""
     plan, context, limits = start.plan, start.plan.context, kernel_limits(start.plan)
+    if encoder and plan.device.type == "cpu":
+        plugin = plan.plugins[0]
+        tower = TowerAttention(plan, registry.attention[plugin], start.plugin_options.get(plugin, {}))
+        encoder = tower.around(encoder)
     sampler = Sampler(ops, limits.max_sequences, plan.facts.description.vocab_size)
     runner = Runner(worker, Packer(limits, context.page_size, context.groups), sampler, encoder)
     trial = WarmUp(plan, registry.policies.choose("fcfs"), runner)

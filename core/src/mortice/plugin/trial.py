@@ -7,6 +7,7 @@ from itertools import accumulate
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from mortice.plugin import reference
@@ -42,6 +43,20 @@ def relative_error(got: Tensor, expected: Tensor) -> float:
     got, expected = got.double().cpu(), expected.double().cpu()
     errors = (got - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
     return float(errors.nan_to_num(nan=math.inf, posinf=math.inf).max())
+
+
+def batch_of(lengths: Sequence[tuple[int, int]], table: NDArray[np.int32], device: Device) -> AttentionBatch:
+    """`lengths` has each sequence's numbers of queries and of keys."""
+    queries, keys = zip(*lengths, strict=True)
+    offsets, kv_lengths = np.array([0, *accumulate(queries)], np.int32), np.array(keys, np.int32)
+    return AttentionBatch(
+        query_offsets=torch.tensor(offsets, device=device.torch_name),
+        kv_lengths=torch.tensor(kv_lengths, device=device.torch_name),
+        page_table=torch.tensor(table, device=device.torch_name),
+        host_query_offsets=offsets,
+        host_kv_lengths=kv_lengths,
+        host_page_table=table,
+    )
 
 
 @dataclass(frozen=True)
@@ -126,15 +141,8 @@ class Trial:
         queries = torch.cat(self.queries)
         wide = torch.full((len(queries), spec.num_heads + 2 * spec.num_kv_heads, spec.head_dim), math.nan)
         wide[:, : spec.num_heads] = queries
-        offsets = np.array([0, *accumulate(map(len, self.queries))], np.int32)
-        lengths = np.array([len(keys) for keys in self.keys], np.int32)
-        batch = AttentionBatch(
-            query_offsets=torch.tensor(offsets, device=target),
-            kv_lengths=torch.tensor(lengths, device=target),
-            page_table=torch.tensor(table, device=target),
-            host_query_offsets=offsets,
-            host_kv_lengths=lengths,
-            host_page_table=table,
+        batch = batch_of(
+            [(len(q), len(k)) for q, k in zip(self.queries, self.keys, strict=True)], table, device
         )
         slopes, sinks = (
             x if x is None else x.to(target) for x in (self.layer.alibi_slopes, self.layer.sinks)
