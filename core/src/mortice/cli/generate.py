@@ -1,5 +1,6 @@
 """`mortice generate`."""
 
+import gc
 import signal
 import sys
 from contextlib import closing
@@ -63,6 +64,7 @@ def generate(
         run = batch.Run(out, lines.count(file), done)
         try:
             with LLM(**settings.model_dump()) as llm:
+                gc.freeze()  # or each full collection would walk all of transformers
                 # Twice a step's worth, so that a request is always waiting for a free place.
                 run.complete(llm, lines.numbered(file), parser, at_once=2 * settings.max_sequences)
         except KeyboardInterrupt:
