@@ -16,8 +16,9 @@ class Backing:
     need its next in the same step. Huge pages are faster to read, so the system may merge what is full.
     """
 
-    def __init__(self, rows: int, row_bytes: int) -> None:
-        self._stride, self._huge = -(-row_bytes // HUGE_PAGE) * HUGE_PAGE, 0
+    def __init__(self, rows: int, stride: int) -> None:
+        """`stride` is in bytes, and a multiple of `HUGE_PAGE`."""
+        self._stride, self._huge = stride, 0
         self._memory = reserve(rows * self._stride)
         self.rows = torch.frombuffer(self._memory, dtype=torch.uint8).view(rows, -1)
         self.filled(min(WARM_BYTES // rows, self._stride))

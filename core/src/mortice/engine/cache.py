@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mortice.engine.backing import Backing
+from mortice.engine.backing import HUGE_PAGE, Backing
 from mortice.engine.batch import Batch
 from mortice.engine.packing import Words
 from mortice.models.positions import rope_table
@@ -82,9 +82,10 @@ class CachedAttention:
         self._backing, device = None, self._ops.device
         self._slot_bytes = spec.num_kv_heads * spec.head_dim * DTYPE_BYTES[spec.kv_dtype]
         size = (pages + 1) * spec.page_size * self._slot_bytes
+        shape = 2 * depth, -(-size // HUGE_PAGE) * HUGE_PAGE
         if device == "cpu":
-            self._backing = Backing(2 * depth, size)
-        rows = self._backing.rows if self._backing else lazy_zeros((2 * depth, size), torch.uint8, device)
+            self._backing = Backing(*shape)
+        rows = self._backing.rows if self._backing else lazy_zeros(shape, torch.uint8, device)
         for layer in self._layers.values():
             pair = rows[2 * layer.depth : 2 * layer.depth + 2, :size].view(torch_dtype(spec.kv_dtype))
             layer.caches = in_order(

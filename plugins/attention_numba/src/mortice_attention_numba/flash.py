@@ -324,7 +324,7 @@ def attend(thread: int, threads: int, element: Element, operand: Element, *field
     offer(job.claims, thread, ends[thread + 1] - ends[thread])
     owner = thread
     while True:
-        owner, left = claim(job.claims, thread, threads, owner, 1)
+        owner, left = claim(job.claims, thread, threads, owner)
         if not left:
             return
         index = ends[owner + 1] - left

@@ -8,7 +8,7 @@ twice in a word; the number of patches, and a place and a float32 value for each
 import numpy as np
 import torch
 
-from mortice.ops.cpu.linear import LINE, Tile
+from mortice.ops.cpu.panels import LINE, Tile
 from mortice.ops.cpu.twelve_bits import (
     EXPONENTS,
     GROUP_WORDS,

@@ -7,7 +7,8 @@ an output that lie side by side among operands.
 from typing import Any
 
 from mortice.ops.cpu import compact
-from mortice.ops.cpu.linear import LINE, Block, Job, Tile, multiply_tile, over_panels, place_row
+from mortice.ops.cpu.linear import Job
+from mortice.ops.cpu.panels import LINE, Block, Tile, multiply_tile, over_panels, place_row
 from mortice.plugin.simd import (
     F32,
     I32,

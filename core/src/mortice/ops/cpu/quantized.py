@@ -6,17 +6,8 @@ A few rows are multiplied by the codes as they are read. For more, each slab is 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from mortice.ops.cpu.linear import (
-    Block,
-    Job,
-    Tile,
-    blocking,
-    finish,
-    multiply_tile,
-    over_panels,
-    place_row,
-    read_row,
-)
+from mortice.ops.cpu.linear import Job, blocking, finish, read_row
+from mortice.ops.cpu.panels import Block, Tile, multiply_tile, over_panels, place_row
 from mortice.ops.quantized import ZERO_MASK
 from mortice.plugin.simd import (
     F32,

@@ -10,8 +10,8 @@ from typing import Any
 
 from numba import types
 
-from mortice.plugin.simd import LANES, PANEL, emit
-from mortice.plugin.simd.emit import BFLOAT16, FLOATS, I16, I64, WORDS
+from mortice.plugin.simd import LANES, emit
+from mortice.plugin.simd.emit import BFLOAT16, FLOATS, I16, I32, I64, WORDS
 from mortice.plugin.simd.pointers import intrinsic
 from mortice.plugin.simd.tiles import PackedTile, multiplier
 
@@ -79,7 +79,7 @@ class _Tile(PackedTile):
 
 
 multiply_codes = multiplier(_Tile)
-"""`multiply_packed` for `b = floors, lines, out`, which also decodes the panel to `out`, at `b_stride`.
+"""`multiply_packed` for `b = floors, lines, out`, which also decodes the slab to `out`, at `b_stride`.
 
 It prefetches a third stream of bytes, as far again beyond the second.
 """
@@ -102,20 +102,22 @@ def encode(_: Any, lines: Any, pairs: Any, floors: Any) -> Any:
     """`encode(lines, pairs, floors)` is true if all fit. A number that does not is stored as its floor."""
 
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address, numbers, floors = (
+            arguments[0],
+            _read(builder, arguments[1], STEPS),
+            _read(builder, arguments[2], 2),
+        )
         codes, misfits = [], []
-        for number, floor in zip(
-            _read(builder, arguments[1], STEPS), _read(builder, arguments[2], 2) * 2, strict=True
-        ):
-            code = builder.sub(builder.bitcast(number, _HALVES), builder.bitcast(floor, _HALVES))
-            size = builder.sub(
-                builder.bitcast(_only(builder, number, 0x7FFF_7FFF), _HALVES), builder.bitcast(floor, _HALVES)
+        for number, floor in zip(numbers, floors * 2, strict=True):
+            code, size = (
+                builder.sub(builder.bitcast(x, _HALVES), builder.bitcast(floor, _HALVES))
+                for x in (number, _only(builder, number, 0x7FFF_7FFF))
             )
             misfit = builder.icmp_unsigned(">=", size, emit.constant(_HALVES, EXPONENTS << MANTISSA_BITS))
             codes.append(builder.bitcast(builder.select(misfit, _HALVES(None), code), WORDS))
-            misfits.append(builder.bitcast(misfit, type(I16)(PANEL)))
+            misfits.append(builder.bitcast(misfit, I32))
         spread = (_only(builder, _turn_right(builder, codes[-1], 32 - n), _SPARE) for n in _TURNS)
-        _write(builder, arguments[0], [builder.or_(x, part) for x, part in zip(codes, spread, strict=False)])
-        any_misfit = reduce(builder.or_, misfits)
-        return builder.icmp_unsigned("==", any_misfit, any_misfit.type(0))
+        _write(builder, address, [builder.or_(x, part) for x, part in zip(codes, spread, strict=False)])
+        return builder.icmp_unsigned("==", reduce(builder.or_, misfits), I32(0))
 
     return types.boolean(lines, pairs, floors), lower

@@ -17,14 +17,11 @@ def offer(counters: int, thread: int, units: int) -> None:
 
 
 @inlined
-def claim(counters: int, thread: int, threads: int, owner: int, worth: int) -> tuple[int, int]:
-    """Whose unit to do next, and how many were left with it, or 0 for none. `owner` is the last one's.
-
-    Another thread is helped only while it has at least `worth` units left.
-    """
+def claim(counters: int, thread: int, threads: int, owner: int) -> tuple[int, int]:
+    """Whose unit to do next, and how many were left with it, or 0 for none. `owner` is the last one's."""
     while True:
         counter = counters + owner * CLAIM_BYTES
-        left = add_atomically(counter, -1) if owner == thread or read_atomically(counter) >= worth else 0
+        left = add_atomically(counter, -1) if owner == thread or read_atomically(counter) > 0 else 0
         if left > 0:
             return owner, left
         owner = owner + 1 if owner + 1 < threads else 0
