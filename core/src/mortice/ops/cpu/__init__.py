@@ -32,7 +32,6 @@ class CpuOps(TorchOps):
         super().__init__(dtype, device)
         self._threads = thread_count()
         self._element, self._operand = ELEMENTS[dtype], ELEMENTS[operand_dtype(dtype)]
-        self._together = 4 // operand_dtype(dtype).itemsize
         self._shelf, self._scratch, self._scratch_bytes = Shelf(dtype), torch.empty(0), 0
         self._logits = torch.empty(0)
 
@@ -84,10 +83,10 @@ class CpuOps(TorchOps):
     def norm_add(self, x: Tensor, norm: Norm, residual: Tensor) -> None:
         self._norm(x, norm, residual, add=True)
 
-    def _form(self, layer: Linear) -> tuple[Element, Element, int, int]:
+    def _form(self, layer: Linear) -> tuple[Element, Element, int]:
         depth = self._shelf.places[layer.weight.data_ptr()].depth
         head = compact.head_words(depth) if layer.weight.dtype == torch.int32 else 0
-        return self._element, self._operand, head, self._together
+        return self._element, self._operand, head
 
     def _job(
         self, x: Tensor, layer: Linear, norm: Norm | None, out: Tensor, wide: bool, add: bool

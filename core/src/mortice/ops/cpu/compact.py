@@ -17,6 +17,7 @@ from mortice.ops.cpu.twelve_bits import (
     decode,
     encode,
     multiply_codes,
+    multiply_pairs,
 )
 from mortice.plugin.simd import (
     ELEMENTS,
@@ -59,6 +60,11 @@ def most_patches(depth: int) -> int:
 
 
 @inlined
+def _among_pairs(k: int, column: int) -> int:
+    return (k // 2 * PANEL + column) * 2 + k % 2
+
+
+@inlined
 def _choose_floors(words: Pointer, pairs: Pointer, depth: int) -> None:
     largest = _room_for_largest()
     for lane in range(0, 2 * PANEL, LANES):
@@ -87,7 +93,7 @@ def pack(
                 continue
             for place in range(first * PANEL, min(first + STEPS, inputs) * PANEL):
                 k, column = divmod(place, PANEL)
-                bits = pairs[(k // 2 * PANEL + column) * 2 + k % 2]
+                bits = pairs[_among_pairs(k, column)]
                 if not 0 <= (bits & 0x7FFF) - (words[column] & 0xFFFF) < EXPONENTS << MANTISSA_BITS:
                     if at < head:
                         words[at], words[at + 1] = place, bits << 16
@@ -101,13 +107,12 @@ def _as_float(bits: int) -> np.float32:
 
 
 @inlined
-def _patch(out: Pointer, words: Pointer, first: int, depth: int, together: int) -> None:
-    """Mend a decoded slab, whose inputs lie `together` at a time."""
+def _patch(out: Pointer, words: Pointer, first: int, depth: int) -> None:
+    """Mend a decoded slab."""
     for at in range(PATCHES, PATCHES + 2 * words[COUNT], 2):
         k, column = divmod(words[at] - first * PANEL, PANEL)
         if 0 <= k < depth:
-            place = (k - k % together) * PANEL + column * together + k % together
-            store(out + place, broadcast(_as_float(words[at + 1])), 1)
+            out[_among_pairs(k, column)] = words[at + 1] >> 16
 
 
 @inlined
@@ -128,20 +133,27 @@ def _patch_sums(tile: Tile, words: Pointer) -> None:
 
 
 @pasted
-def multiply_and_decode(
-    tile: Tile, words: Pointer, head: int, out: Pointer, together: int, kept: bool
-) -> None:
-    """If the slab is `kept`, it is left in `out`, as operands."""
-    _, height, a, stride, first, depth, sums, ahead, step = tile
-    b, further = (words, words + (head + first // STEPS * GROUP_WORDS), out), ahead + LINE
-    multiply_codes(height, sums, PANEL, a, stride, b, kept * PANEL, depth, first > 0, ahead, further, step)
+def multiply(tile: Tile, words: Pointer, head: int, spare: int, alone: bool) -> None:
+    """The first tile decodes the slab beside its own arithmetic. Unless it is `alone`, it keeps that."""
+    number, height, a, stride, first, depth, sums, ahead, step = tile
+    if number:
+        multiply_pairs(
+            height, sums, PANEL, a, stride, pointer(spare, I32), 0, depth, first > 0, ahead, None, step
+        )
+        return
+    b, pace = (
+        (words, words + (head + first // STEPS * GROUP_WORDS), pointer(spare, I32)),
+        0 if alone else LANES,
+    )
+    multiply_codes(height, sums, PANEL, a, stride, b, pace, depth, first > 0, ahead, ahead + LINE, step)
     _patch_sums(tile, words)
-    if kept:
-        _patch(out, words, first, depth, together)
+    if not alone:
+        _patch(pointer(spare, BFLOAT16), words, first, depth)
 
 
 @inlined
-def decode_panel(words: Pointer, head: int, depth: int, out: Pointer, together: int) -> None:
+def decode_panel(words: Pointer, head: int, depth: int, out: Pointer) -> None:
+    """To bfloat16 [depth / 2, PANEL, 2]."""
     for k in range(0, depth, STEPS):
         decode(out + k * PANEL, words + (head + k // STEPS * GROUP_WORDS), words)
-    _patch(out, words, 0, depth, together)
+    _patch(out, words, 0, depth)

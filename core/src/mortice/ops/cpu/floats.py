@@ -1,7 +1,6 @@
 """Linear layers and embeddings over weights that are not quantised, be they plain or `compact`.
 
-Both kernels take `head`, which is `compact.head_words`, or 0 for plain weights, and `together`, the inputs of
-an output that lie side by side among operands.
+Both kernels take `head`, which is `compact.head_words`, or 0 for plain weights.
 """
 
 from typing import Any
@@ -19,6 +18,7 @@ from mortice.plugin.simd import (
     load,
     pasted,
     pointer,
+    size_of,
     store,
     threaded,
 )
@@ -26,24 +26,20 @@ from mortice.plugin.simd import (
 
 @pasted
 def _multiply(form: tuple[Element, int, int], block: Block, tile: Tile, address: int) -> None:
-    """Of compact weights, the first tile decodes the slab beside its own arithmetic, for the others."""
-    element, head, together = form
-    if not head:
-        multiply_tile(tile, pointer(address, element) + tile.first * PANEL, tile.ahead + LINE)
-    elif tile.number:
-        multiply_tile(tile, block.spare, None)
+    element, head, spare = form
+    if head:
+        compact.multiply(tile, pointer(address, I32), head, spare, block.tiles == 1)
     else:
-        compact.multiply_and_decode(tile, pointer(address, I32), head, block.spare, together, block.tiles > 1)
+        multiply_tile(tile, pointer(address, element) + tile.first * PANEL, tile.ahead + LINE)
 
 
 _work = over_panels(place_row, _multiply)
 
 
 @threaded
-def linear(
-    thread: int, threads: int, element: Element, operand: Element, head: int, together: int, *fields: Any
-) -> None:
-    _work(thread, threads, Job(*fields), (element, head, together), element, operand)
+def linear(thread: int, threads: int, element: Element, operand: Element, head: int, *fields: Any) -> None:
+    job = Job(*fields)
+    _work(thread, threads, job, (element, head, job.scratch + thread * job.scratch_bytes), element, operand)
 
 
 @compiled
@@ -55,17 +51,16 @@ def _copy_column(out: Pointer, panel: Pointer, column: int, inputs: int, togethe
 
 @threaded
 def embed(
-    thread: int, threads: int, element: Element, operand: Element, head: int, together: int,
-    scale: float, *fields: Any,
+    thread: int, threads: int, element: Element, operand: Element, head: int, scale: float, *fields: Any,
 ) -> None:  # fmt: skip
     """Write to `out` the weights of the outputs that `x` lists."""
     job = Job(*fields)
-    spare = pointer(job.scratch + thread * job.scratch_bytes, operand)
+    spare = pointer(job.scratch + thread * job.scratch_bytes, compact.BFLOAT16)
     for i in range(job.rows * thread // threads, job.rows * (thread + 1) // threads):
         number, column = divmod(pointer(job.x, I32)[i], PANEL)
         address, out = job.weight + number * job.panel_bytes, pointer(job.out, F32) + i * job.inputs
         if head:
-            compact.decode_panel(pointer(address, I32), head, job.depth, spare, together)
-            _copy_column(out, spare, column, job.inputs, together, scale)
+            compact.decode_panel(pointer(address, I32), head, job.depth, spare)
+            _copy_column(out, spare, column, job.inputs, 2, scale)
         else:
-            _copy_column(out, pointer(address, element), column, job.inputs, together, scale)
+            _copy_column(out, pointer(address, element), column, job.inputs, 4 // size_of(operand), scale)

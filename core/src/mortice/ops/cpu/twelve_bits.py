@@ -5,13 +5,15 @@ exponent's top four bits spare. Three vectors of codes carry a fourth in those b
 `STEPS` inputs of a panel. A word is two neighbouring inputs of one column.
 """
 
+from collections.abc import Iterator
 from functools import reduce
+from itertools import repeat
 from typing import Any
 
 from numba import types
 
 from mortice.plugin.simd import LANES, emit
-from mortice.plugin.simd.emit import BFLOAT16, FLOATS, I16, I32, I64, WORDS
+from mortice.plugin.simd.emit import FLOATS, I16, I32, I64, WORDS
 from mortice.plugin.simd.pointers import intrinsic
 from mortice.plugin.simd.tiles import PackedTile, multiplier
 
@@ -54,16 +56,29 @@ def _decode(builder: Any, lines: Any, floors: list[Any]) -> list[list[Any]]:
     return [pairs[:2], pairs[2:]]
 
 
-def _as_floats(builder: Any, pairs: list[list[Any]]) -> list[list[Any]]:
-    """The two halves of each step."""
-    steps = []
-    for halves in pairs:
-        steps.append([builder.shl(half, emit.constant(WORDS, 16)) for half in halves])
-        steps.append([_only(builder, half, 0xFFFF_0000) for half in halves])
-    return [[builder.bitcast(half, FLOATS) for half in halves] for halves in steps]
+class _PairsTile(PackedTile):
+    """`b` is words, `[depth / 2, PANEL]`, whatever the operands are."""
+
+    def add_products(self, sums: list[Any]) -> None:
+        # Each step reads the words for itself, or narrow registers would not hold them.
+        starts = self.b, emit.opaque(self.builder, self.b)
+        with self.turns(2) as k:
+            reads = (_read(self.builder, self.at(start, k, I64(LANES), I64(0)), 2) for start in starts)
+            self.pair(sums, k, reads)
+
+    def pair(self, sums: list[Any], k: Any, reads: Iterator[list[Any]]) -> None:
+        """Steps `k` and `k + 1`. `reads` gives the halves of their words, once for each."""
+        builder = self.builder
+        if self.in_pairs:
+            self.step(sums, k, next(reads))
+            return
+        low = [builder.shl(half, emit.constant(WORDS, 16)) for half in next(reads)]
+        self.step(sums, k, [builder.bitcast(half, FLOATS) for half in low])
+        high = [_only(builder, half, 0xFFFF_0000) for half in next(reads)]
+        self.step(sums, builder.add(k, I64(1)), [builder.bitcast(half, FLOATS) for half in high])
 
 
-class _Tile(PackedTile):
+class _CodesTile(_PairsTile):
     def add_products(self, sums: list[Any]) -> None:
         builder = self.builder
         floors, lines, out = (builder.extract_value(self.b, i) for i in range(3))
@@ -72,13 +87,15 @@ class _Tile(PackedTile):
         self.streams[2:] = [builder.gep(self.streams[1], [builder.sub(far, near)])]
         with self.turns(STEPS) as k:
             pairs = _decode(builder, self.at(lines, k, I64(GROUP_WORDS // STEPS), I64(0)), floors)
-            steps = pairs if self.in_pairs else _as_floats(builder, pairs)
-            _write(builder, self.at(out, k, self.b_stride, I64(0)), [h for halves in steps for h in halves])
-            for i, halves in enumerate(steps):
-                self.step(sums, builder.add(k, I64(i * STEPS // len(steps))), halves)
+            for i, halves in enumerate(pairs):
+                step = builder.add(k, I64(2 * i))
+                _write(builder, self.at(out, step, self.b_stride, I64(0)), halves)
+                self.pair(sums, step, repeat(halves))
 
 
-multiply_codes = multiplier(_Tile)
+multiply_pairs = multiplier(_PairsTile)
+"""`multiply_packed` for a decoded slab."""
+multiply_codes = multiplier(_CodesTile)
 """`multiply_packed` for `b = floors, lines, out`, which also decodes the slab to `out`, at `b_stride`.
 
 It prefetches a third stream of bytes, as far again beyond the second.
@@ -87,12 +104,11 @@ It prefetches a third stream of bytes, as far again beyond the second.
 
 @intrinsic
 def decode(_: Any, out: Any, lines: Any, floors: Any) -> Any:
-    """`decode(b, lines, floors)` writes `STEPS` steps of a packed `b` of `operand_dtype`."""
+    """`decode(b, lines, floors)` writes `STEPS` steps of a panel, in pairs."""
 
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         pairs = _decode(builder, arguments[1], _read(builder, arguments[2], 2))
-        steps = pairs if out.dtype == BFLOAT16 else _as_floats(builder, pairs)
-        _write(builder, arguments[0], [half for halves in steps for half in halves])
+        _write(builder, arguments[0], [half for halves in pairs for half in halves])
 
     return types.void(out, lines, floors), lower
 
