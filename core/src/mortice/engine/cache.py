@@ -79,13 +79,13 @@ class CachedAttention:
         for layer in self._layers.values():
             layer.caches = ()
         spec, depth = self._kernels[0].spec, depth_of(self._plan.context.groups)
-        self._backing, device = None, self._ops.device
-        self._slot_bytes = spec.num_kv_heads * spec.head_dim * DTYPE_BYTES[spec.kv_dtype]
-        size = (pages + 1) * spec.page_size * self._slot_bytes
+        self.backing, device = None, self._ops.device
+        self._page_bytes = spec.page_size * spec.num_kv_heads * spec.head_dim * DTYPE_BYTES[spec.kv_dtype]
+        size = (pages + 1) * self._page_bytes
         shape = 2 * depth, -(-size // HUGE_PAGE) * HUGE_PAGE
         if device == "cpu":
-            self._backing = Backing(*shape)
-        rows = self._backing.rows if self._backing else lazy_zeros(shape, torch.uint8, device)
+            self.backing = Backing(*shape)
+        rows = self.backing.rows if self.backing else lazy_zeros(shape, torch.uint8, device)
         for layer in self._layers.values():
             pair = rows[2 * layer.depth : 2 * layer.depth + 2, :size].view(torch_dtype(spec.kv_dtype))
             layer.caches = in_order(
@@ -94,8 +94,8 @@ class CachedAttention:
 
     def note_slots(self, slots: Words) -> None:
         """A step is about to write these."""
-        if self._backing:
-            self._backing.filled(int(slots.max()) * self._slot_bytes)
+        if self.backing:
+            self.backing.use((int(slots.max()) // self._plan.context.page_size + 1) * self._page_bytes)
 
     def wipe(self, pages: list[int]) -> None:
         index = torch.tensor(pages, dtype=torch.int64, device=self._ops.device)

@@ -38,6 +38,9 @@ class Engine:
         gathered: list[Progress] = []
         while True:
             if self.idle:
+                backing = self.runner.worker.attention.backing
+                while backing and not channel.has_message() and backing.take_ahead():
+                    pass
                 self._take(channel.receive(Work))
             while channel.has_message():
                 self._take(channel.receive(Work))
