@@ -36,7 +36,8 @@ def peak_over_weights(name, **settings):
         Path("/proc/self/clear_refs").write_text("5")
         before = resident("VmRSS")
         load_worker(plan, files, kernels, ops, registry, Ranks())
-    return (resident("VmHWM") - before) / plan.memory.weights
+    held = 12 / 16 if plan.dtype == "bfloat16" and not plan.quantization else 1
+    return (resident("VmHWM") - before) / (held * plan.memory.weights)
 
 
 @pytest.mark.parametrize(
