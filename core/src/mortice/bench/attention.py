@@ -1,7 +1,7 @@
 """Times attention plugins on one kind of layer, against the device's measured limits."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,6 @@ from mortice.errors import MorticeError, one_line
 from mortice.plugin import (
     DTYPE_BYTES,
     AttentionBackend,
-    AttentionBatch,
     AttentionKernel,
     AttentionLayer,
     AttentionSpec,
@@ -24,7 +23,7 @@ from mortice.plugin import (
     reference,
 )
 from mortice.plugin.memory import allocate_cache, torch_dtype
-from mortice.plugin.trial import fault
+from mortice.plugin.trial import batch_of, fault
 
 MOST_DECODE_LAYERS = 512
 MOST_PREFILL_LAYERS = 4
@@ -139,14 +138,8 @@ class Step:
         pages = int(counts.sum())
         table = np.zeros((len(counts), width), np.int32)
         table[np.arange(width) < counts[:, None]] = np.random.default_rng(0).permutation(pages)
-        offsets = np.cumsum([0, *(queries for queries, _ in workload.lengths)], dtype=np.int32)
-        lengths = np.array([keys for _, keys in workload.lengths], np.int32)
-        self.batch = AttentionBatch(
-            query_offsets=torch.tensor(offsets, device=target),
-            kv_lengths=torch.tensor(lengths, device=target),
-            page_table=torch.tensor(table, device=target),
-            host_query_offsets=offsets,
-            host_kv_lengths=lengths,
+        self.batch = replace(
+            batch_of(workload.lengths, table, device),
             host_page_table=table[:, : counts.max()],
             graphed=is_graphed(workload, capabilities, device),
         )
