@@ -30,13 +30,13 @@ class Replays:
     def __init__(self, worker, groups):
         self.worker, self.captured, self.count = worker, worker._prepare(padding_only(8, groups)), 0
 
-    def size_for(self, sequences, shares_prefixes):
-        return 8 if sequences <= 8 and not shares_prefixes else None
+    def size_for(self, sequences, plain):
+        return 8 if sequences <= 8 and plain else None
 
-    def forward(self, batch):
+    def logits(self, batch, sequences):
         self.count += 1
         self.worker.attention.plan(self.captured)
-        return self.worker._run(self.captured)
+        return self.worker._model.logits(self.worker._run(self.captured)[:sequences])
 
 
 def run(folder, overlap, graphs):

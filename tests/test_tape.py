@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from mortice.models.rounding import quantize
 from mortice.ops import create_ops
 from mortice.plugin.simd.tape import Recorder
 
@@ -20,8 +21,26 @@ def test_a_replay_computes_anew_in_memory_that_it_reuses():
     result, replay = recorder.record(chain)
     assert len(addresses) == 2
     x.normal_()
-    replay()
+    replay({})
     assert torch.equal(result, chain())
+
+
+@pytest.mark.parametrize("bits", [None, 4])
+def test_a_replay_on_fewer_rows_gives_what_those_rows_give_alone(bits):
+    ops, x, weight = create_ops("cpu", "float32", "cpu"), torch.randn(700, 64), torch.randn(64, 64) / 8
+    layer = ops.pack(quantize("", weight, (slice(0, 64),) * 2, bits, 64) if bits else weight)
+
+    def chain(x):
+        y = ops.linear(x, layer)
+        ops.in_python(lambda y: y.sub_(y.mean(dim=0)), y)
+        return ops.linear(y, layer)
+
+    result, replay = Recorder().record(lambda: chain(x))
+    for rows in 2, 33, 700, 3, 699:
+        result.fill_(7)
+        replay({700: rows})
+        assert torch.equal(result[:rows], chain(x[:rows]))
+        assert result[rows:].eq(7).all()
 
 
 def test_torch_arithmetic_is_refused_since_a_replay_would_skip_it():

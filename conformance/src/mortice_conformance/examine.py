@@ -51,6 +51,9 @@ class Examination:
         sizes = [len(trial.q) for step in self._steps for trial in step]
         answers = zip(self._solved.out.split(sizes), self._solved.lse.split(sizes), strict=True)
         drive = self._all_at_once if self._case.twist is Twist.BUSY_DEVICE else self._in_turn
+        on_a_tape = self._limits.device.type == "cpu" and self._backend.capabilities.cpu_graphs
+        if on_a_tape and self._case.twist is Twist.GRAPHS:
+            drive = self._from_one_tape
         for step, (lengths, stage) in enumerate(zip(scenario.steps, drive(kernel), strict=True)):
             in_step = f"step {step}, " if len(scenario.steps) > 1 else ""
             for layer, got in enumerate(stage.results()):
@@ -90,17 +93,21 @@ class Examination:
             else:
                 stage.run(kernel)
                 if batch.graphed:  # That was the warm-up, in which a library may load its code.
-                    replays[sequences] = self._capture(partial(stage.run, kernel))
+                    replays[sequences] = gpu.capture(partial(stage.run, kernel))
                     stage.poison_outputs()
                     replays[sequences]()
             yield stage
 
-    def _capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        if self._limits.device.type == "cpu" and self._backend.capabilities.cpu_graphs:
-            from mortice.plugin.simd.tape import Recorder
+    def _from_one_tape(self, kernel: AttentionKernel) -> Iterator[Stage]:
+        """Record the first step, on more rows than any has, and replay that for all."""
+        from mortice.plugin.simd.tape import Recorder
 
-            return Recorder().record(work)[1]
-        return gpu.capture(work)
+        (stage,), replay = self._stages, None
+        for step in self._steps:
+            kernel.plan(stage.load(step, graphed=True))
+            replay = replay or Recorder().record(partial(stage.run, kernel, all_rows=True))[1]
+            replay({})
+            yield stage
 
     def _all_at_once(self, kernel: AttentionKernel) -> Iterator[Stage]:
         """Plan and queue every step while the device has yet to start on the first."""

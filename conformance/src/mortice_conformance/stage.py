@@ -107,8 +107,8 @@ class Stage:
             if layer.lse is not None:
                 layer.lse.fill_(math.nan)
 
-    def run(self, kernel: AttentionKernel) -> None:
-        rows = slice(self._tokens)
+    def run(self, kernel: AttentionKernel, all_rows: bool = False) -> None:
+        rows = slice(None if all_rows else self._tokens)
         for layer in self._layers:
             lse = None if layer.lse is None else layer.lse[rows]
             kernel.run(layer.q[rows], layer.k_cache, layer.v_cache, layer.settings, layer.out[rows], lse)

@@ -93,7 +93,7 @@ class Settings(BaseSettings):
     tuned_ops: bool = True
     """Use the numba or Triton ops. Without them, torch's serve."""
     graphs: bool = True
-    """Replay decode steps from CUDA graphs or, on a CPU, from recorded launches."""
+    """Replay decode steps from CUDA graphs or, on a CPU, every step from recorded launches."""
     hang_timeout: Annotated[float, Field(gt=0)] = 20
     """Seconds without progress after which the engine is taken to hang. Compiling is progress."""
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, cycle
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,8 +34,8 @@ class Batch:
     last_rows: Tensor | None
     """Each sequence's last token, or `None` if that is every token."""
     groups: list[GroupBatch]
-    runs: tuple[int, ...]
-    """The number of queries in each."""
+    sharing: int
+    """The queries of the runs, which come first."""
     controls: Tensor | None
     adjusted: Tensor | None
 
@@ -46,8 +47,9 @@ class BatchBuffers:
         table_shape = len(groups) + len(self._sharing), sequences, limits.max_pages
         sizes = {
             "sampled": sequences,  # written on the device, and so not uploaded
+            "known": tokens,
+            "sources": tokens,  # where in the buffer each token is: among the sampled, or the known
             "tokens": tokens,
-            "sources": tokens,  # where in the buffer each token is: just above, or among the sampled
             "positions": tokens,
             **{f"slots {group}": tokens for group in range(len(groups))},
             "offsets": sequences + 1,
@@ -69,9 +71,9 @@ class BatchBuffers:
         # The device may not yet have read the last step's copy when the next is written.
         staging = [self._store] if self._on_cpu else [torch.zeros(total).int().pin_memory() for _ in "ab"]
         self._staging = cycle([(tensor, tensor.numpy()) for tensor in staging])
-        self._inputs = torch.zeros(tokens, dtype=torch.int32, device=device)
-        self._token_places = np.arange(tokens, dtype=np.int32) + self._starts["tokens"]
+        self._known_places = np.arange(tokens, dtype=np.int32) + self._starts["known"]
         self._graph_tables = lazy_zeros(table_shape, torch.int32, device)
+        self._table_room: Any = self._graph_tables.numpy() if self._on_cpu else self._graph_tables
         # Making views costs more than filling them.
         self._on_device, self._graph_table = lru_cache(1024)(self._view), lru_cache(256)(self._graph_view)
 
@@ -92,8 +94,10 @@ class BatchBuffers:
             return self._on_device(name, words.shape)
 
         tokens, tables, groups = step.tokens, step.tables, len(step.tables)
-        put("tokens", tokens)
-        sources = put("sources", np.where(tokens < 0, ~tokens, self._token_places[: len(tokens)]))
+        inputs = put("tokens", tokens)
+        if step.fed_back:
+            put("known", tokens)
+            sources = put("sources", np.where(tokens < 0, ~tokens, self._known_places[: len(tokens)]))
         positions, slots = (
             put("positions", step.positions),
             [put(f"slots {g}", step.slots[g]) for g in range(groups)],
@@ -112,11 +116,13 @@ class BatchBuffers:
         device_tables = put("tables", tables)
 
         if not self._on_cpu:
-            used = slice(self._starts["tokens"], self._starts["tables"] + tables.size)
+            used = slice(self._starts["known"], self._starts["tables"] + tables.size)
             self._store[used].copy_(staged[used], non_blocking=True)
         if step.graphed:
-            self._graph_tables[: len(tables), : tables.shape[1], : tables.shape[2]] = device_tables
-        inputs = torch.index_select(self._store, 0, sources, out=self._inputs[: len(tokens)])
+            count, sequences, pages = tables.shape
+            self._table_room[:count, :sequences, :pages] = tables if self._on_cpu else device_tables
+        if step.fed_back:
+            torch.index_select(self._store[: self._starts["sources"]], 0, sources, out=inputs)
 
         def attention(
             table: int, offsets: tuple[Tensor, Words], lengths: tuple[Tensor, Words]
@@ -136,8 +142,8 @@ class BatchBuffers:
         for extra, group in enumerate(self._sharing if step.runs else (), groups):
             own, shared = attention(group, offsets, own_lengths), attention(extra, run_offsets, run_lengths)
             batches[group] = GroupBatch(slots[group], own, shared)
-        runs = tuple(run.chunks for run in step.runs)
-        return Batch(inputs, positions, last_rows, batches, runs, controls, adjusted)
+        sharing = sum(run.chunks for run in step.runs)
+        return Batch(inputs, positions, last_rows, batches, sharing, controls, adjusted)
 
     def _split(self, step: Packed) -> tuple[Words, Words, Words, Words]:
         """Cut each run's prefix off its sequences, into further tables.

@@ -43,7 +43,7 @@ class _Layer:
 
 
 class CachedAttention:
-    """Implements `PagedAttention`."""
+    """With a planned step, `attend` is a `PagedAttention`."""
 
     def __init__(
         self,
@@ -104,7 +104,6 @@ class CachedAttention:
                 (cache.view(torch.uint8) if cache.dtype.itemsize == 1 else cache).index_fill_(0, index, 0)
 
     def plan(self, batch: Batch) -> None:
-        self._batch = batch
         for proved in self._kernels:
             group = batch.groups[proved.group]
             if proved.halves and group.prefixes:
@@ -113,8 +112,8 @@ class CachedAttention:
             else:
                 proved.kernel.plan(group.attention)
 
-    def __call__(self, layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
-        batch, own = self._batch, self._layers[layer]
+    def attend(self, batch: Batch, layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
+        own = self._layers[layer]
         proved, (k_cache, v_cache), group = own.proved, own.caches, batch.groups[own.proved.group]
         self._ops.rope_and_cache(
             qkv, batch.positions, own.rope, own.head_norms, group.slots, k_cache, v_cache
@@ -124,7 +123,7 @@ class CachedAttention:
         out = qkv.new_empty(tokens, heads, head_dim)
         parameters = self._parameters if sinks is None else AttentionLayer(sinks=sinks)
         if proved.halves and group.prefixes:
-            sharing = sum(batch.runs)
+            sharing = batch.sharing
             shared = qkv.new_empty(sharing, heads, head_dim)
             lse, shared_lse = (qkv.new_empty(rows, heads, dtype=torch.float32) for rows in (tokens, sharing))
             proved.halves[0].run(q, k_cache, v_cache, parameters, out, lse)

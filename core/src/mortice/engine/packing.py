@@ -36,6 +36,8 @@ class Packed(NamedTuple):
     adjusted: Words | None = None
     """[sequences that have penalties or biases, 2]: their places in the step, and their rows."""
     all_greedy: bool = True
+    fed_back: bool = False
+    """Some of the tokens are negative."""
 
 
 def padding_only(size: int, groups: int) -> Packed:
@@ -85,6 +87,7 @@ class Packer:
             controls,
             np.array(adjusted, np.int32) if adjusted else None,
             all_greedy,
+            min(tokens) < 0,
         )
 
     def _read_sequences(self, step: list[Chunk]) -> tuple[list[int], list[tuple[int, int]]]:

@@ -75,12 +75,19 @@ class Runner:
         worker = self.worker
         image_rows, image_values = self._images(step) if self._encoder else ([], None)
         size = None
-        if worker.graphs and decoding and not image_rows:
-            size = worker.graphs.size_for(len(step), bool(runs))
-        packed = self._packer.pack(step, runs, size)
-        batch = worker.forward(packed, bool(scoring), image_rows, image_values=image_values)
-        scores = [(i, one) for i in scoring for one in self._score_prompt(step[i], int(packed.offsets[i]))]
-        return Computed(step, batch, worker.logits(), packed.all_greedy, scores, wanted, constrained, guessed)
+        if worker.graphs and not image_rows and not scoring:
+            size = worker.graphs.size_for(len(step), decoding and not runs)
+        packed, scores = self._packer.pack(step, runs, size), []
+        if packed.fed_back:
+            torch.clamp(self._sampled, min=0, out=worker.buffers.sampled[: len(self._sampled)])
+        if packed.graphed:
+            batch, logits = worker.replay(packed)
+        else:
+            batch = worker.forward(packed, bool(scoring), image_rows, image_values=image_values)
+            for i in scoring:
+                scores += [(i, one) for one in self._score_prompt(step[i], int(packed.offsets[i]))]
+            logits = worker.logits()
+        return Computed(step, batch, logits, packed.all_greedy, scores, wanted, constrained, guessed)
 
     def sample(self, computed: Computed) -> Launched:
         step, logits, wanted = computed.step, computed.logits, computed.wanted
@@ -89,12 +96,12 @@ class Runner:
         if computed.constrained:
             self._constrain(step, computed.constrained, logits)
         tokens = self.sampler.sample(logits, computed.batch, computed.all_greedy, not computed.guessed)
-        usable = torch.clamp(tokens, min=0, out=self.worker.buffers.sampled[: len(step)])
+        self._sampled = tokens
         launched = Launched(
             step, download(tokens), computed.guessed, None, [*wanted], None, computed.prompt_scores
         )
         if logprobs is not None:
-            launched.scores = Scores.of(logprobs, usable[places], max(wanted.values()))
+            launched.scores = Scores.of(logprobs, tokens[places].clamp_(min=0), max(wanted.values()))
         if logits.is_cuda:
             launched.done = torch.cuda.Event()
             launched.done.record()

@@ -1,7 +1,7 @@
 """What every rank does. Rank 0 calls these methods, and the others are told to do the same."""
 
 from collections.abc import Callable, Iterable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 import torch
@@ -55,11 +55,12 @@ class Worker:
 
     @_on_every_rank
     def capture(self) -> None:
+        run, head = self._run, self._model.logits
         if self.device == "cpu":
-            self.graphs = CpuGraphs(self._run)
+            self.graphs = CpuGraphs(kernel_limits(self._plan), run, head)
         else:
             groups, most = len(self._plan.context.groups), self._plan.context.max_sequences
-            self.graphs = CudaGraphs(most, lambda size: self._prepare(padding_only(size, groups)), self._run)
+            self.graphs = CudaGraphs(most, lambda size: self._prepare(padding_only(size, groups)), run, head)
 
     @_on_every_rank
     def run_without_attention(self, row_counts: Iterable[int]) -> None:
@@ -73,15 +74,19 @@ class Worker:
             self._model.logits(self._model.forward(zeros, zeros, queries, None)).cpu()
 
     @_on_every_rank
+    def replay(self, step: Packed) -> tuple[Batch, Tensor]:
+        """Compute a step that has a graph, as far as its sequences' logits."""
+        assert self.graphs is not None
+        batch = self._prepare(step)
+        return batch, self.graphs.logits(batch, step.sequences)
+
+    @_on_every_rank
     def forward(
         self, step: Packed, every_row: bool, image_rows: list[int], *, image_values: Tensor | None = None
     ) -> Batch:
-        """Compute a step, and keep the hidden states of its sequences' last tokens, or of all."""
-        self.attention.note_slots(step.slots)
+        """Compute any other step, and keep the hidden states of its sequences' last tokens, or of all."""
         batch = self._prepare(step)
-        if self.graphs and step.graphed:
-            self._hidden = self.graphs.forward(batch)[: step.sequences]
-        elif image_rows:
+        if image_rows:
             assert isinstance(self._model, Decoder)
             shape = len(image_rows), self._plan.facts.description.hidden_size
             values = torch.empty(shape, device=self.device) if image_values is None else image_values
@@ -102,6 +107,7 @@ class Worker:
         return self._model.logits(self._hidden if last is None else self._hidden.index_select(0, last))
 
     def _prepare(self, step: Packed) -> Batch:
+        self.attention.note_slots(step.slots)
         batch = self.buffers.upload(step)
         self.ranks.broadcast(batch.tokens)  # some are still only on rank 0's device
         self.attention.plan(batch)
@@ -109,7 +115,8 @@ class Worker:
 
     def _run(self, batch: Batch, every_row: bool = False, *given: Any) -> Tensor:
         rows = None if every_row else batch.last_rows
-        return self._model.forward(batch.tokens, batch.positions, self.attention, rows, *given)
+        attention = partial(self.attention.attend, batch)
+        return self._model.forward(batch.tokens, batch.positions, attention, rows, *given)
 
     @_on_every_rank
     def start_measuring(self) -> None:

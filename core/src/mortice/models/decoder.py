@@ -49,11 +49,16 @@ class Decoder:
             attended = attention(index, ops.linear(residual, block.qkv, block.attention_norm))
             if rows is not None and index == len(self._blocks) - 1:
                 # The last keys and values are stored, so the other rows have nothing more to give.
-                residual, attended = residual.index_select(0, rows), attended.index_select(0, rows)
+                residual, attended = self._select(residual, rows), self._select(attended, rows)
             self._add(attended, block.attention_out, block.attention_out_norm, residual)
             activated = ops.linear(residual, block.mlp_in, block.mlp_norm)
             self._add(activated, block.mlp_out, block.mlp_out_norm, residual)
         return residual
+
+    def _select(self, x: Tensor, rows: Tensor) -> Tensor:
+        selected = x.new_empty(len(rows), x.shape[1])
+        self._ops.in_python(lambda x, rows, out: torch.index_select(x, 0, rows, out=out), x, rows, selected)
+        return selected
 
     def _embed(self, tokens: Tensor) -> Tensor:
         if self._ranks.count == 1:
@@ -85,9 +90,12 @@ class Decoder:
         residual += part
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits, cap = self._ops.logits(hidden, self._head, self._final_norm), self._model.logit_soft_cap
+        ops, cap = self._ops, self._model.logit_soft_cap
+        logits = ops.logits(hidden, self._head, self._final_norm)
         if cap is not None:
-            logits.div_(cap).tanh_().mul_(cap)
+            ops.in_python(lambda logits: logits.div_(cap).tanh_().mul_(cap), logits)
         if self._ranks.count == 1:
             return logits
-        return self._ranks.join(logits)[:, : self._model.vocab_size].contiguous()
+        whole = logits if self._ranks.index else logits.new_empty(len(logits), self._model.vocab_size)
+        ops.in_python(lambda own, out: out.copy_(self._ranks.join(own)[:, : out.shape[1]]), logits, whole)
+        return whole

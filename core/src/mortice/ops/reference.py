@@ -156,7 +156,7 @@ class TorchOps:
         logits[rows] = logits[rows].masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, FORBIDDEN)
 
     def in_python(self, work: Callable[..., object], *tensors: Tensor) -> None:
-        """Do in place what these ops cannot. Ops that are recorded make it a part of the recording."""
+        """Do in place, on tensors of rows, what these ops cannot. Recorded ops record the call too."""
         work(*tensors)
 
     def sample(self, logits: Tensor, controls: Tensor, all_greedy: bool) -> Tensor:

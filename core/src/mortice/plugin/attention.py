@@ -124,10 +124,10 @@ class AttentionBatch:
     host_page_table: NDArray[np.int32]
     """May be narrower than `page_table`, but covers the longest sequence."""
     graphed: bool = False
-    """Every query has length one, and `run` is captured in a graph once for this number of
-    sequences. Later steps call only `plan` and replay the graph, so whatever `run` reads must keep
-    its address, as the three device tensors here do, and its launches must suit any lengths.
-    On a CPU a non-causal kernel is recorded too, with longer queries, once for each set of offsets."""
+    """`run` is captured in a graph. Later steps call only `plan` and replay the graph, so whatever `run`
+    reads must keep its address, as the three device tensors here do, and its launches must suit any lengths.
+    On a GPU every query has length one, and there is a graph for each number of sequences. On a CPU one
+    serves steps of every shape, and its `q`, `out` and `lse` have more rows than the step."""
 
 
 @dataclass(frozen=True, kw_only=True)

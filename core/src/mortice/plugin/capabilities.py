@@ -100,7 +100,7 @@ class Capabilities:
     requires: tuple[Library | Tool, ...] = ()
     cuda_graphs: bool = False
     cpu_graphs: bool = False
-    """`run` does nothing but launch `mortice.plugin.simd` kernels, so a CPU can replay it likewise."""
+    """`run` only launches `mortice.plugin.simd` kernels, and those read the step's sizes from memory."""
     workspace_bytes: int = 0
     """Device memory that one kernel takes for itself, at most."""
     needs_finite_cache: bool = False

@@ -1,18 +1,18 @@
-"""The ops for CPUs, in numba."""
+"""The ops for CPUs, in numba. Each one's launch is right for fewer `Rows` too, so it can be recorded once."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from mortice.ops.cpu import compact, floats, linear, quantized, rows, sampling
+from mortice.ops.cpu import floats, linear, quantized, rows, sampling
 from mortice.ops.cpu.shelf import Shelf
 from mortice.ops.layers import Linear, Norm
 from mortice.ops.quantized import Quantized, to_panels
 from mortice.ops.reference import TorchOps
 from mortice.plugin import Activation
 from mortice.plugin.memory import lazy_zeros
-from mortice.plugin.simd import ELEMENTS, Element, operand_dtype, thread_count
+from mortice.plugin.simd import ELEMENTS, Rows, operand_dtype, thread_count
 from mortice.plugin.simd.tape import in_python
 
 THREADED_TOKENS = 16
@@ -31,7 +31,8 @@ class CpuOps(TorchOps):
     def __init__(self, dtype: torch.dtype, device: str) -> None:
         super().__init__(dtype, device)
         self._threads = thread_count()
-        self._element, self._operand = ELEMENTS[dtype], ELEMENTS[operand_dtype(dtype)]
+        self._element = ELEMENTS[dtype]
+        self._form = self._element, ELEMENTS[operand_dtype(dtype)]
         self._shelf, self._scratch, self._scratch_bytes = Shelf(dtype), torch.empty(0), 0
         self._logits = torch.empty(0)
 
@@ -60,7 +61,7 @@ class CpuOps(TorchOps):
     def embed(self, tokens: Tensor, table: Linear, scale: float = 1.0) -> Tensor:
         out = torch.empty(len(tokens), table.inputs)
         job = self._job(tokens, table, None, out, True, False)
-        floats.embed(self._threads_for(len(tokens)), *self._form(table), float(scale), *job)
+        floats.embed(self._threads_for(len(tokens)), *self._form, float(scale), *job)
         return out
 
     def _norm(self, x: Tensor, norm: Norm, out: Tensor, add: bool) -> Tensor:
@@ -69,7 +70,7 @@ class CpuOps(TorchOps):
             self._threads_for(count),
             ELEMENTS[x.dtype],
             x.data_ptr(),
-            count,
+            Rows(count),
             size,
             *normed,
             out.data_ptr(),
@@ -83,17 +84,12 @@ class CpuOps(TorchOps):
     def norm_add(self, x: Tensor, norm: Norm, residual: Tensor) -> None:
         self._norm(x, norm, residual, add=True)
 
-    def _form(self, layer: Linear) -> tuple[Element, Element, int]:
-        depth = self._shelf.places[layer.weight.data_ptr()].depth
-        head = compact.head_words(depth) if layer.weight.dtype == torch.int32 else 0
-        return self._element, self._operand, head
-
     def _job(
         self, x: Tensor, layer: Linear, norm: Norm | None, out: Tensor, wide: bool, add: bool
     ) -> tuple[float, ...]:
         return (
-            x.data_ptr(), x.shape[0], layer.inputs, *_norm_arguments(norm),
             *self._shelf.places[layer.weight.data_ptr()],
+            x.data_ptr(), Rows(x.shape[0]), layer.inputs, *_norm_arguments(norm),
             _address(layer.bias), linear.ACTIVATIONS[layer.activation], layer.gated,
             out.data_ptr(), layer.outputs, wide, add, self._scratch.data_ptr(), self._scratch_bytes,
         )  # fmt: skip
@@ -103,7 +99,7 @@ class CpuOps(TorchOps):
     ) -> Tensor:
         job = self._job(x, layer, norm, out, wide, add)
         if (packing := layer.packing) is None:
-            floats.linear(self._threads, *self._form(layer), *job)
+            floats.linear(self._threads, *self._form, *job)
             return out
         codes = (
             packing.bits,
@@ -112,10 +108,7 @@ class CpuOps(TorchOps):
             _address(packing.table),
             _address(packing.order),
         )
-        if x.shape[0] <= quantized.FEW_ROWS:
-            quantized.few_rows(self._threads, self._element, *codes, *job)
-        else:
-            quantized.many_rows(self._threads, self._element, self._operand, *codes, *job)
+        quantized.linear(self._threads, *self._form, *codes, *job)
         return out
 
     def linear(self, x: Tensor, layer: Linear, norm: Norm | None = None) -> Tensor:
@@ -151,7 +144,7 @@ class CpuOps(TorchOps):
             norms = head_norms[0].weight.data_ptr(), head_norms[1].weight.data_ptr(), head_norms[0].eps
         return rows.rope_and_cache(
             self._threads_for(tokens), self._element,
-            qkv.data_ptr(), tokens, width // head_dim - 2 * kv_heads, kv_heads, head_dim,
+            qkv.data_ptr(), Rows(tokens), width // head_dim - 2 * kv_heads, kv_heads, head_dim,
             positions.data_ptr(), _address(rope), *norms,
             slots.data_ptr(), page_size, k_cache.data_ptr(), v_cache.data_ptr(),
             *k_cache.stride(), *v_cache.stride(),
@@ -160,7 +153,7 @@ class CpuOps(TorchOps):
     def merge(self, out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> None:
         tokens, heads, head_dim = out.shape
         addresses = out.data_ptr(), lse.data_ptr(), other.data_ptr(), other_lse.data_ptr()
-        rows.merge(self._threads_for(tokens), self._element, *addresses, tokens * heads, head_dim)
+        rows.merge(self._threads_for(tokens), self._element, *addresses, Rows(tokens), heads, head_dim)
 
     def penalise(self, logits: Tensor, pairs: Tensor, seen: Tensor, bias: Tensor, penalties: Tensor) -> None:
         tables, count = (seen.data_ptr(), bias.data_ptr(), penalties.data_ptr()), len(pairs)

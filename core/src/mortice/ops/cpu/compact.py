@@ -80,12 +80,13 @@ def _choose_floors(words: Pointer, pairs: Pointer, depth: int) -> None:
 
 @threaded
 def pack(
-    thread: int, threads: int, source: int, panels: int, inputs: int, depth: int, head: int, out: int
-) -> None:
+    thread: int, threads: int, source: int, panels: int, inputs: int, depth: int,
+    head: int, stride: int, out: int,
+) -> None:  # fmt: skip
     """`source` is bfloat16 [panels, depth / 2, PANEL, 2]. Patches that have no room are still counted."""
     for panel in range(panels * thread // threads, panels * (thread + 1) // threads):
         pairs = pointer(source, BFLOAT16) + panel * depth * PANEL
-        words = pointer(out, I32) + panel * (head + depth // STEPS * GROUP_WORDS)
+        words = pointer(out, I32) + panel * stride
         _choose_floors(words, pairs, depth)
         at = PATCHES
         for first in range(0, depth, STEPS):

@@ -1,12 +1,9 @@
-"""Linear layers and embeddings over weights that are not quantised, be they plain or `compact`.
-
-Both kernels take `head`, which is `compact.head_words`, or 0 for plain weights.
-"""
+"""Linear layers and embeddings over weights that are not quantised, be they plain or `compact`."""
 
 from typing import Any
 
 from mortice.ops.cpu import compact
-from mortice.ops.cpu.linear import Job
+from mortice.ops.cpu.linear import job_of
 from mortice.ops.cpu.panels import LINE, Block, Tile, multiply_tile, over_panels, place_row
 from mortice.plugin.simd import (
     F32,
@@ -37,9 +34,10 @@ _work = over_panels(place_row, _multiply)
 
 
 @threaded
-def linear(thread: int, threads: int, element: Element, operand: Element, head: int, *fields: Any) -> None:
-    job = Job(*fields)
-    _work(thread, threads, job, (element, head, job.scratch + thread * job.scratch_bytes), element, operand)
+def linear(thread: int, threads: int, element: Element, operand: Element, *fields: Any) -> None:
+    job = job_of(fields)
+    form = element, job.place.head, job.scratch + thread * job.scratch_bytes
+    _work(thread, threads, job, form, element, operand)
 
 
 @compiled
@@ -50,17 +48,15 @@ def _copy_column(out: Pointer, panel: Pointer, column: int, inputs: int, togethe
 
 
 @threaded
-def embed(
-    thread: int, threads: int, element: Element, operand: Element, head: int, scale: float, *fields: Any,
-) -> None:  # fmt: skip
+def embed(thread: int, threads: int, element: Element, operand: Element, scale: float, *fields: Any) -> None:
     """Write to `out` the weights of the outputs that `x` lists."""
-    job = Job(*fields)
-    spare = pointer(job.scratch + thread * job.scratch_bytes, compact.BFLOAT16)
+    job = job_of(fields)
+    held, spare = job.place, pointer(job.scratch + thread * job.scratch_bytes, compact.BFLOAT16)
     for i in range(job.rows * thread // threads, job.rows * (thread + 1) // threads):
         number, column = divmod(pointer(job.x, I32)[i], PANEL)
-        address, out = job.weight + number * job.panel_bytes, pointer(job.out, F32) + i * job.inputs
-        if head:
-            compact.decode_panel(pointer(address, I32), head, job.depth, spare)
+        address, out = held.weight + number * held.panel_bytes, pointer(job.out, F32) + i * job.inputs
+        if held.head:
+            compact.decode_panel(pointer(address, I32), held.head, held.depth, spare)
             _copy_column(out, spare, column, job.inputs, 2, scale)
         else:
             _copy_column(out, pointer(address, element), column, job.inputs, 4 // size_of(operand), scale)

@@ -4,7 +4,7 @@ Weights are cut into panels of `PANEL` outputs, each contiguous along the inputs
 reads its share of them as one stream. In a gated layer a panel is half gate and half up.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mortice.ops.cpu.rows import copy, normalise
 from mortice.plugin.simd import (
@@ -31,9 +31,25 @@ BLOCK_ELEMENTS = 160 * 1024
 MIN_BLOCK_ROWS = 48
 
 
+class Place(NamedTuple):
+    """Where a layer's weights are."""
+
+    depth: int
+    """The inputs, and their padding."""
+    head: int
+    """`compact.head_words`, or 0 for weights that are not compact."""
+    weight: int
+    panel_bytes: int
+    next_weight: int
+    """Of the layer that most likely follows."""
+    next_panels: int
+    next_panel_bytes: int
+
+
 class Job(NamedTuple):
     """All that the threads are told. Addresses are 0 where there is no such tensor."""
 
+    place: Place
     x: int
     """float32 if there is a norm, and otherwise of the model's dtype."""
     rows: int
@@ -41,14 +57,6 @@ class Job(NamedTuple):
     norm_weight: int
     norm_bias: int
     eps: float
-    depth: int
-    """The inputs, and their padding."""
-    weight: int
-    panel_bytes: int
-    next_weight: int
-    """Of the layer that most likely follows."""
-    next_panels: int
-    next_panel_bytes: int
     bias: int
     activation: int
     gated: bool
@@ -59,6 +67,15 @@ class Job(NamedTuple):
     add: bool
     scratch: int
     scratch_bytes: int
+
+
+PLACE_FIELDS = len(Place._fields)
+
+
+@inlined
+def job_of(fields: tuple[Any, ...]) -> Job:
+    """From a launch's arguments, among which the place's come one by one."""
+    return Job(Place(*fields[:PLACE_FIELDS]), *fields[PLACE_FIELDS:])
 
 
 def row_stride(depth: int) -> int:

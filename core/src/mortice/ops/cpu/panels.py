@@ -81,20 +81,21 @@ def over_panels(place: Callable[..., None], multiply: Callable[..., None]) -> Ca
         job: Job, form: Any, element: Element, block: Block, panel: int, following: tuple[int, int]
     ) -> None:
         """`following` is the address and the bytes of the slab that this thread takes after this panel."""
-        address, sums = job.weight + panel * job.panel_bytes, _block_room()
-        for first in range(0, job.depth, block.slab):
-            depth, last = min(block.slab, job.depth - first), first + block.slab >= job.depth
+        held = job.place
+        address, sums = held.weight + panel * held.panel_bytes, _block_room()
+        for first in range(0, held.depth, block.slab):
+            depth, last = min(block.slab, held.depth - first), first + block.slab >= held.depth
             # The tiles share the fetch of the next slab. One alone waits on memory, and looks just ahead.
             coming, size = following
             if block.tiles == 1:
-                coming, size = address + NEAR_BYTES, job.panel_bytes
+                coming, size = address + NEAR_BYTES, held.panel_bytes
             elif not last:
-                coming, size = address + (first + depth) * job.panel_bytes // job.depth, block.slab_bytes
+                coming, size = address + (first + depth) * held.panel_bytes // held.depth, block.slab_bytes
             share = size // block.tiles
             step = -(-share // depth)
             for number in range(block.tiles):
                 row = number * block.least + min(number, block.taller)
-                height, own = block.least + (number < block.taller), sums + row * PANEL * (depth < job.depth)
+                height, own = block.least + (number < block.taller), sums + row * PANEL * (depth < held.depth)
                 if last:
                     expect(job, element, block.top + row, height, panel)
                 a, ahead = block.rows + (row * block.stride + first), pointer(coming + number * share, BYTE)
@@ -105,17 +106,17 @@ def over_panels(place: Callable[..., None], multiply: Callable[..., None]) -> Ca
 
     @pasted
     def work(thread: int, threads: int, job: Job, form: Any, element: Element, operand: Element) -> None:
-        depth = job.depth
+        held, depth = job.place, job.place.depth
         block_rows, stride, panels = blocking(job, depth)
         units = -(-job.rows // block_rows) * panels
         first, end = units * thread // threads, units * (thread + 1) // threads
         spare = pointer(job.scratch + thread * job.scratch_bytes, operand)
         rows = spare + depth * PANEL
         slab = min(-(-depth // (-(-depth // SLAB) * SLAB_MULTIPLE)) * SLAB_MULTIPLE, depth)
-        slab_bytes = slab * job.panel_bytes // depth
+        slab_bytes = slab * held.panel_bytes // depth
         next_layer = (
-            job.next_weight + job.next_panels * thread // threads * job.next_panel_bytes,
-            min(job.next_panel_bytes, SLAB * job.panel_bytes // depth),
+            held.next_weight + held.next_panels * thread // threads * held.next_panel_bytes,
+            min(held.next_panel_bytes, SLAB * held.panel_bytes // depth),
         )
         for number in range(first // panels, -(-end // panels)):
             top = number * block_rows
@@ -126,7 +127,7 @@ def over_panels(place: Callable[..., None], multiply: Callable[..., None]) -> Ca
             own_slab, least, taller = slab if tiles > 1 else depth, count // tiles, count % tiles
             block = Block(rows, stride, own_slab, slab_bytes, top, tiles, least, taller, spare)
             for panel in range(max(first - number * panels, 0), min(left, panels)):
-                following = job.weight + (panel + 1) % panels * job.panel_bytes, slab_bytes
+                following = held.weight + (panel + 1) % panels * held.panel_bytes, slab_bytes
                 multiply_panel(
                     job, form, element, block, panel, next_layer if panel + 1 == left else following
                 )

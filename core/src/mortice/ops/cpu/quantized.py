@@ -6,7 +6,7 @@ A few rows are multiplied by the codes as they are read. For more, each slab is 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from mortice.ops.cpu.linear import Job, blocking, finish, read_row
+from mortice.ops.cpu.linear import Job, blocking, finish, job_of, read_row
 from mortice.ops.cpu.panels import Block, Tile, multiply_tile, over_panels, place_row
 from mortice.ops.quantized import ZERO_MASK
 from mortice.plugin.simd import (
@@ -134,11 +134,9 @@ def _table(codes: Codes) -> Vector:
     return load(pointer(codes.table, F32), LANES if codes.table else 0)
 
 
-@threaded
-def few_rows(thread: int, threads: int, element: Element, *fields: Any) -> None:
-    """`fields` are those of `Codes`, and then a `Job`'s."""
-    codes, job, sums = Codes(*fields[:5]), Job(*fields[5:]), _panel_room()
-    depth, table = job.depth, _table(codes)
+@compiled
+def _few_rows(thread: int, threads: int, job: Job, codes: Codes, element: Element) -> None:
+    depth, table, sums = job.place.depth, _table(codes), _panel_room()
     _, stride, panels = blocking(job, depth + codes.groups)
     rows = pointer(job.scratch + thread * job.scratch_bytes, F32)
     for row in range(job.rows):
@@ -151,7 +149,7 @@ def few_rows(thread: int, threads: int, element: Element, *fields: Any) -> None:
             x[depth + group] = lane_sum(total)
 
     for panel in range(panels * thread // threads, panels * (thread + 1) // threads):
-        words = pointer(job.weight + panel * job.panel_bytes, I32)
+        words = pointer(job.place.weight + panel * job.place.panel_bytes, I32)
         for row in range(job.rows):
             x = rows + row * stride
             if codes.table:
@@ -183,5 +181,10 @@ _work = over_panels(_place_row, _unpack_and_multiply)
 
 
 @threaded
-def many_rows(thread: int, threads: int, element: Element, operand: Element, *fields: Any) -> None:
-    _work(thread, threads, Job(*fields[5:]), Codes(*fields[:5]), element, operand)
+def linear(thread: int, threads: int, element: Element, operand: Element, *fields: Any) -> None:
+    """`fields` are those of `Codes`, and then a `Job`'s."""
+    codes, job = Codes(*fields[:5]), job_of(fields[5:])
+    if job.rows <= FEW_ROWS:
+        _few_rows(thread, threads, job, codes, element)
+    else:
+        _work(thread, threads, job, codes, element, operand)

@@ -123,16 +123,10 @@ def rope_and_cache(
 
 @threaded
 def merge(
-    thread: int,
-    threads: int,
-    element: Element,
-    out: int,
-    lse: int,
-    other: int,
-    other_lse: int,
-    rows: int,
-    size: int,
-) -> None:
+    thread: int, threads: int, element: Element,
+    out: int, lse: int, other: int, other_lse: int, tokens: int, heads: int, size: int,
+) -> None:  # fmt: skip
+    rows = tokens * heads
     for row in range(rows * thread // threads, rows * (thread + 1) // threads):
         share = sigmoid(broadcast(pointer(lse, F32)[row] - pointer(other_lse, F32)[row]))
         own, theirs = pointer(out, element) + row * size, pointer(other, element) + row * size

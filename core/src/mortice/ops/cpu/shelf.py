@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mortice.ops.cpu import compact
+from mortice.ops.cpu.linear import Place
 from mortice.ops.cpu.twelve_bits import STEPS
 from mortice.ops.quantized import Packing, Quantized, pack, to_panels
 from mortice.plugin.memory import lazy_zeros
@@ -18,17 +18,6 @@ ARENA_BYTES = 2**28
 PANELS_AT_A_TIME = 64
 
 
-class Place(NamedTuple):
-    """The fields of a linear `Job` that say where its weights are."""
-
-    depth: int
-    weight: int
-    panel_bytes: int
-    next_weight: int
-    next_panels: int
-    next_panel_bytes: int
-
-
 class Shelf:
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype, self._arena, self._last = dtype, torch.empty(0), 0
@@ -36,19 +25,22 @@ class Shelf:
         """By address. Layers most likely run in the order in which they were packed."""
 
     def put(self, weight: Tensor | Quantized, gated: bool) -> tuple[Tensor, Packing | None]:
-        packing = None
+        packing, head = None, 0
         if isinstance(weight, Quantized):
             words, packing = pack(weight, gated, "cpu")
             packed = self._allocate(words.shape, torch.int32).copy_(words)
             depth = words.shape[1] * packing.group
         else:
             depth = -(-weight.shape[1] // STEPS) * STEPS
-            smaller = self._compact(weight, gated, depth)
-            packed = self._plain(weight, gated, depth) if smaller is None else smaller
+            if (smaller := self._compact(weight, gated, depth)) is None:
+                packed = self._plain(weight, gated, depth)
+            else:
+                packed, head = smaller, compact.head_words(depth)
         address, size = packed.data_ptr(), packed[0].nbytes
+        coming = address, len(packed), size
         if before := self.places.get(self._last):
-            self.places[self._last] = Place(*before[:3], address, len(packed), size)
-        self.places[address], self._last = Place(depth, address, size, address, len(packed), size), address
+            self.places[self._last] = Place(*before[:4], *coming)
+        self.places[address], self._last = Place(depth, head, address, size, *coming), address
         return packed, packing
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -86,7 +78,7 @@ class Shelf:
             narrow = panels.bfloat16()
             if narrow is panels or torch.equal(narrow.to(self._dtype), panels):
                 pairs = narrow.view(torch.int32).mT.contiguous()
-                sizes = len(pairs), weight.shape[1], depth, compact.head_words(depth)
+                sizes = len(pairs), weight.shape[1], depth, compact.head_words(depth), packed.shape[1]
                 compact.pack(thread_count(), pairs.data_ptr(), *sizes, target.data_ptr())
                 if target[:, compact.COUNT].max() <= compact.most_patches(depth):
                     continue

@@ -59,6 +59,8 @@ def _decode(builder: Any, lines: Any, floors: list[Any]) -> list[list[Any]]:
 class _PairsTile(PackedTile):
     """`b` is words, `[depth / 2, PANEL]`, whatever the operands are."""
 
+    cache_level = emit.READ_ONCE
+
     def add_products(self, sums: list[Any]) -> None:
         # Each step reads the words for itself, or narrow registers would not hold them.
         starts = self.b, emit.opaque(self.builder, self.b)

@@ -7,7 +7,7 @@ from mortice.plugin.simd.claims import CLAIM_BYTES, claim, offer
 from mortice.plugin.simd.codes import load_field, load_masked_floats, look_up
 from mortice.plugin.simd.compiling import compiled, inlined, pasted
 from mortice.plugin.simd.host import LANES, PANEL, TILE_ROWS
-from mortice.plugin.simd.kernels import threaded
+from mortice.plugin.simd.kernels import Rows, threaded
 from mortice.plugin.simd.pointers import (
     BYTE,
     ELEMENTS,
@@ -57,6 +57,7 @@ __all__ = [
     "TILE_ROWS",
     "Element",
     "Pointer",
+    "Rows",
     "Vector",
     "broadcast",
     "claim",

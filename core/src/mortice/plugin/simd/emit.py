@@ -6,10 +6,12 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from mortice.plugin.simd.host import BF16_DOT, HALF_CONVERSIONS, LANES
+from mortice.plugin.simd.host import BF16_DOT, HALF_CONVERSIONS, LANES, SPARES_L3
 
 # numba has no 16-bit floats, so two integer types stand for them.
 BFLOAT16, FLOAT16, FLOAT32 = types.uint16, types.int16, types.float32
+READ_ONCE = 4 if SPARES_L3 else 2
+"""The level to prefetch to, for what should not push other data out of the caches."""
 
 
 class _BFloatType(ir.Type):  # type: ignore[misc]
@@ -75,7 +77,7 @@ def dot_pairs(builder: Any, total: Any, a: Any, b: Any) -> Any:
 
 
 def prefetch(builder: Any, pointer: Any, level: int, to_write: bool = False) -> None:
-    """Fetch data into the L1 or L2 cache."""
+    """Fetch data into the L1 or L2 cache. Level 4 is non-temporal."""
     byte = builder.bitcast(pointer, cgutils.voidptr_t)
     call(builder, "llvm.prefetch.p0", ir.VoidType(), byte, I32(int(to_write)), I32(4 - level), I32(1))
 

@@ -11,6 +11,8 @@ _x86 = platform.machine().lower() in ("x86_64", "amd64")
 
 BF16_DOT = {"avx512bf16", "avx512bw", "avx512dq"} <= _features
 HALF_CONVERSIONS = "f16c" in _features or not _x86
+SPARES_L3 = "sse4a" in _features
+"""On AMD's processors, a non-temporal prefetch fills L2 and stays out of L3. Intel's would skip L2."""
 
 PERMUTE_LANES = 16 if "avx512f" in _features else 8 if "avx2" in _features else 0
 """How many float32 numbers one instruction can pick from."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 import numba
 import numpy as np
@@ -15,12 +15,24 @@ from numba import types
 from mortice.plugin.simd import emit
 from mortice.plugin.simd.compiling import cached, compiled
 from mortice.plugin.simd.pointers import intrinsic
-from mortice.plugin.simd.threads import run
+from mortice.plugin.simd.threads import CALL_HEADER, run
 
 P = ParamSpec("P")
-RECORDING: ContextVar[list[bytes | Callable[[], object]] | None] = ContextVar("recording", default=None)
 _worker: Any = None
 _arguments: Any = None
+
+
+class Rows(int):
+    """A tensor's number of rows, as a launch's argument. A replay may put a smaller one in its place."""
+
+
+class Launch(NamedTuple):
+    call: bytes
+    rows: list[int]
+    """Which of its words are `Rows`."""
+
+
+RECORDING: ContextVar[list[Launch | Callable[..., None]] | None] = ContextVar("recording", default=None)
 
 
 def _entry(share: int, shares: int, address: int) -> None:
@@ -54,8 +66,9 @@ def threaded(worker: Callable[Concatenate[int, int, P], None]) -> Callable[Conca
 
     @cache
     def variant(*classes: type) -> tuple[Any, struct.Struct]:
-        kinds = [numba.from_dtype(np.dtype(one)) for one in classes]
-        letters = "".join(np.dtype(one).char for one in classes).replace("?", "_")
+        dtypes = [np.dtype(int if one is Rows else one) for one in classes]
+        kinds = [numba.from_dtype(one) for one in dtypes]
+        letters = "".join(one.char for one in dtypes).replace("?", "_")
         name = f"{file.stem}_{worker.__name__}_{letters}"
         compiler = partial(numba.cfunc, types.void(*[types.int64] * 3))
         entry = cached(compiler, _entry, name, file.parent, _worker=dispatcher, _arguments=_reader(kinds))
@@ -67,8 +80,8 @@ def threaded(worker: Callable[Concatenate[int, int, P], None]) -> Callable[Conca
         entry, layout = variant(*map(type, arguments))
         call = layout.pack(entry.address, threads, len(arguments), *arguments)
         if (calls := RECORDING.get()) is None:
-            run(threads, call)
+            run(threads, bytearray(call))
         else:
-            calls.append(call)
+            calls.append(Launch(call, [i for i, x in enumerate(arguments, CALL_HEADER) if type(x) is Rows]))
 
     return launch

@@ -4,7 +4,7 @@ import ctypes
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import groupby
 from typing import Any, TypeVar
@@ -16,27 +16,56 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from mortice.plugin.simd import kernels
+from mortice.plugin.simd.kernels import Launch
 from mortice.plugin.simd.threads import run, thread_count
 
 T = TypeVar("T")
+Sizes = Mapping[int, int]
+"""For each number of rows that was recorded, the number to use. One that is not listed stays."""
+Replay = Callable[[Sizes], None]
 _NO_ARITHMETIC = {"__get__", "__len__", "data_ptr", "size", "stride", "view", "as_strided"}
 _ALIGNMENT = 64
 
 
 def in_python(work: Callable[..., object], *tensors: Tensor) -> None:
-    """Call `work` on contiguous tensors, or have a recording call it at this point."""
+    """Call `work` on contiguous tensors of rows, or have a recording call it at this point."""
     if (calls := kernels.RECORDING.get()) is None:
         work(*tensors)
     else:
         token = kernels.RECORDING.set(None)
-        calls.append(partial(work, *map(_alias, tensors)))
+        calls.append(partial(_on_rows, work, [*map(_alias, tensors)]))
         kernels.RECORDING.reset(token)
+
+
+def _on_rows(work: Callable[..., object], tensors: list[Tensor], sizes: Sizes) -> None:
+    work(*(tensor[: sizes.get(len(tensor))] for tensor in tensors))
 
 
 def _alias(tensor: Tensor) -> Tensor:
     """Holding the tensor itself would keep its memory from being lent to the next."""
     memory = (ctypes.c_byte * tensor.nbytes).from_address(tensor.data_ptr())
     return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape)
+
+
+class _Program:
+    """Neighbouring launches, which share one parallel region."""
+
+    def __init__(self, launches: list[Launch]) -> None:
+        self._bytes = bytearray()
+        places: defaultdict[int, list[int]] = defaultdict(list)
+        for call, rows in launches:
+            for word in rows:
+                places[memoryview(call).cast("q")[word]].append(len(self._bytes) // 8 + word)
+            self._bytes += call
+        self._places = {recorded: np.array(words) for recorded, words in places.items()}
+        self._sizes: Sizes = {}
+
+    def __call__(self, sizes: Sizes) -> None:
+        if sizes != self._sizes:
+            self._sizes = dict(sizes)
+            for recorded, words in self._places.items():
+                np.frombuffer(self._bytes, np.int64)[words] = sizes.get(recorded, recorded)
+        run(thread_count(), self._bytes)
 
 
 class Recorder(TorchFunctionMode):
@@ -46,8 +75,8 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self._free: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)
 
-    def record(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
-        """Collect `work`'s launches and run them. Gives its result, and what repeats them."""
+    def record(self, work: Callable[[], T]) -> tuple[T, Replay]:
+        """Collect `work`'s launches. Gives its result, which is yet to be computed, and what runs them."""
         calls: list[Any] = []
         token = kernels.RECORDING.set(calls)
         try:
@@ -55,16 +84,15 @@ class Recorder(TorchFunctionMode):
                 result = work()
         finally:
             kernels.RECORDING.reset(token)
-        parts: list[Callable[[], object]] = []
+        parts: list[Replay] = []
         for is_python, group in groupby(calls, callable):
             neighbours = list(group)
-            parts += neighbours if is_python else [partial(run, thread_count(), b"".join(neighbours))]
+            parts += neighbours if is_python else [_Program(neighbours)]
 
-        def replay(_memory: object = self._free) -> None:
+        def replay(sizes: Sizes, _memory: object = self._free) -> None:
             for part in parts:
-                part()
+                part(sizes)
 
-        replay()
         return result, replay
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -80,7 +80,7 @@ def _run(threads: int, program: Any, counters: Any) -> None:
 _runner = cached(partial(numba.njit, parallel=True, nogil=True), _run, "run")
 
 
-def run(threads: int, program: bytes) -> None:
+def run(threads: int, program: bytearray) -> None:
     """Each call ends before the next begins. None may have more shares than `threads`."""
     _runner(threads, np.frombuffer(program, np.uint8), np.empty((threads + 1, _LINE // 8), np.int64))
 
