@@ -20,6 +20,7 @@ def peak_over_weights(name, **settings):
     from mortice.engine.probe import prove_attention, prove_ops
     from mortice.engine.startup import load_worker
     from mortice.models.ranks import Ranks
+    from mortice.models.weights import _malloc_trim
     from mortice.registry import Registry
     from mortice.server.checkpoint import Checkpoint
     from mortice.settings import Settings
@@ -33,6 +34,7 @@ def peak_over_weights(name, **settings):
             from mortice.models.rounding import quantize
 
             quantize("", torch.ones(1, 64), (slice(0, 1), slice(0, 64)), plan.quantization.code_bits, 64)
+        _malloc_trim(0)  # or loading would be credited with what the probes have freed
         Path("/proc/self/clear_refs").write_text("5")
         before = resident("VmRSS")
         load_worker(plan, files, kernels, ops, registry, Ranks())
