@@ -8,6 +8,8 @@ import psutil
 COMPILE_SECONDS = 1800.0
 """How long a compiler may work. FlashInfer's largest modules take ten minutes on a small machine."""
 _BUSY_SHARE = 0.05
+_YOUNG_SHARE = 0.1
+"""Of the timeout. A younger stage is left alone: finding children reads every process on the machine."""
 
 
 def kill_descendants(pid: int) -> None:
@@ -42,6 +44,8 @@ class Watchdog:
 
     def hung(self) -> bool:
         """Call this every second or so."""
+        if self.elapsed < _YOUNG_SHARE * self._timeout:
+            return False
         now, before, self._seconds = time.monotonic(), self._seconds, self._cpu_seconds()
         for pid, seconds in self._seconds.items():
             allowed = self._may_work if pid == self._process.pid else COMPILE_SECONDS

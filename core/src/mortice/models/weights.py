@@ -19,6 +19,20 @@ from mortice.plugin import WeightNames
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda keep: 0)
 """glibc alone has it. Without it, freed temporaries stay resident between the weights: a third more."""
+TRIM_BYTES = 2**24
+
+
+class _Heap:
+    """Gives memory back only now and then, since the next temporaries have to fault it in again."""
+
+    def __init__(self) -> None:
+        self._read = TRIM_BYTES
+
+    def before_reading(self, size: int) -> None:
+        if self._read + size > TRIM_BYTES:
+            self._read = 0
+            _malloc_trim(0)
+        self._read += size
 
 
 def missing_weight(name: str) -> MorticeError:
@@ -85,7 +99,7 @@ class StoredWeights:
     def __init__(self, files: Sequence[str], names: WeightNames, on_read: Callable[[int], object]) -> None:
         """`on_read` is told each tensor's size in bytes."""
         self.folder: Path | None = Path(files[0]).parent
-        self._prefix, self._on_read = names.optional_prefix, on_read
+        self._prefix, self._on_read, self._heap = names.optional_prefix, on_read, _Heap()
         self._format = _Safetensors() if files[0].endswith(".safetensors") else _Pickles()
         self._places: dict[str, tuple[str, str]] = {}
         """Each tensor's file, and its name there."""
@@ -113,8 +127,8 @@ class StoredWeights:
         if name not in self:
             raise missing_weight(name)
         name = self._stored_name(name)
-        _malloc_trim(0)
         tensor = self._format.tensor(*self._places[name])
+        self._heap.before_reading(tensor.nbytes)
         self._unread.discard(name)
         self._on_read(tensor.nbytes)
         return tensor
@@ -136,13 +150,13 @@ class RandomWeights:
     folder: Path | None = None
 
     def __init__(self, dtype: torch.dtype, device: str) -> None:
-        self._dtype, self._device = dtype, device
+        self._dtype, self._device, self._heap = dtype, device, _Heap()
 
     def __contains__(self, name: str) -> bool:
         return False
 
     def read(self, name: str, *shape: int) -> Tensor:
-        _malloc_trim(0)
+        self._heap.before_reading(math.prod(shape) * self._dtype.itemsize)
         # Seeded by name, so that a restarted engine has the same model.
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         low, high = (0.5, 1.5) if len(shape) == 1 and name.endswith("weight") else (-0.03, 0.03)
