@@ -1,6 +1,7 @@
 """Tensor parallelism on CPU ranks: the same answers as one rank, and a group that lives and dies together."""
 
 import ipaddress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -12,6 +13,7 @@ import tiny_quantized
 import tiny_vision
 from live import install, refusal, serving, wait_until
 from mortice import LLM, SamplingParams
+from mortice.server import metrics
 
 SCORED = SamplingParams(max_tokens=12, temperature=1, seed=1, logprobs=0, prompt_logprobs=0, ignore_eos=True)
 PROMPTS = [tiny.prompt(length, seed=length) for length in (1, 17, 75)]
@@ -20,11 +22,21 @@ EIGHT_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 1
 slow = pytest.mark.slow
 
 
+def restarts():
+    return int(metrics.registry.get_sample_value("mortice_engine_restarts_total"))
+
+
 def split(folder, size, **settings):
-    with LLM(folder, tensor_parallel_size=size, **SMALL, **settings) as llm:
+    with LLM(folder, tensor_parallel_size=size, prefix_cache=False, **SMALL, **settings) as llm:
         assert llm.plan.graphs
         assert not [note for note in llm.plan.notes if "Running without" in note]
-        return llm.generate(PROMPTS, SCORED)
+        before = restarts()
+        scored = llm.generate(PROMPTS, SCORED)
+        # A prompt that is not scored is replayed from a recording.
+        replayed = llm.generate(PROMPTS, replace(SCORED, prompt_logprobs=None))
+        assert [one.token_ids for one in replayed] == [one.token_ids for one in scored]
+        assert restarts() == before
+        return scored
 
 
 def worst_error(model, completions):

@@ -1,3 +1,6 @@
+import weakref
+
+import numpy as np
 import pytest
 import torch
 
@@ -41,6 +44,16 @@ def test_a_replay_on_fewer_rows_gives_what_those_rows_give_alone(bits):
         replay({700: rows})
         assert torch.equal(result[:rows], chain(x[:rows]))
         assert result[rows:].eq(7).all()
+
+
+def test_a_recording_keeps_the_memory_that_it_was_given():
+    ops, memory = create_ops("cpu", "float32", "cpu"), np.ones((3, 40), np.float32)
+    given, layer, alive = [torch.from_numpy(memory)], ops.pack(torch.eye(40)), weakref.ref(memory)
+    result, replay = Recorder().record(lambda: ops.linear(given.pop(), layer))
+    del memory
+    assert alive() is not None
+    replay({})
+    assert result.eq(1).all()
 
 
 def test_torch_arithmetic_is_refused_since_a_replay_would_skip_it():

@@ -56,6 +56,7 @@ class Runner:
         self, worker: Worker, packer: Packer, sampler: Sampler, encoder: ImageEncoder | None
     ) -> None:
         self.worker, self._packer, self.sampler, self._encoder = worker, packer, sampler, encoder
+        self._sampled = torch.empty(0)
 
     def forward(self, step: list[Chunk], runs: list[Run]) -> Computed:
         scoring, wanted, constrained, decoding, guessed = [], {}, [], True, False

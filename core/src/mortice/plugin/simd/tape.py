@@ -74,6 +74,9 @@ class Recorder(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._free: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)
+        self._lent: set[int] = set()
+        self._given: list[Tensor] = []
+        """Launches hold only addresses, and a tensor's owner may let go of it."""
 
     def record(self, work: Callable[[], T]) -> tuple[T, Replay]:
         """Collect `work`'s launches. Gives its result, which is yet to be computed, and what runs them."""
@@ -89,7 +92,7 @@ class Recorder(TorchFunctionMode):
             neighbours = list(group)
             parts += neighbours if is_python else [_Program(neighbours)]
 
-        def replay(sizes: Sizes, _memory: object = self._free) -> None:
+        def replay(sizes: Sizes, _memory: object = self) -> None:
             for part in parts:
                 part(sizes)
 
@@ -97,6 +100,8 @@ class Recorder(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = function.__name__, kwargs or {}
+        if name == "data_ptr" and args[0].untyped_storage().data_ptr() not in self._lent:
+            self._given.append(args[0])
         if kernels.RECORDING.get() is None:  # inside `in_python`
             return function(*args, **kwargs)
         if name in _NO_ARITHMETIC or (name == "__getitem__" and isinstance(args[1], slice)):
@@ -113,5 +118,6 @@ class Recorder(TorchFunctionMode):
         free = self._free[size.bit_length()]
         block = free.pop() if free else np.empty(2 ** size.bit_length() + _ALIGNMENT, np.uint8)
         lent = block[-block.ctypes.data % _ALIGNMENT :][:size]
+        self._lent.add(lent.ctypes.data)
         weakref.finalize(lent, free.append, block)
         return torch.from_numpy(lent).view(dtype).view(shape)
