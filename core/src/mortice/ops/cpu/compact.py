@@ -24,6 +24,8 @@ from mortice.plugin.simd import (
     I32,
     LANES,
     PANEL,
+    TILE_ROWS,
+    WIDE_ROWS,
     Pointer,
     Vector,
     broadcast,
@@ -122,34 +124,36 @@ def _in_lane(lane: int, bits: int) -> Vector:
 
 
 @inlined
-def _patch_sums(tile: Tile, words: Pointer) -> None:
+def _patch_sums(tile: Tile, rows: int, words: Pointer) -> None:
     for at in range(PATCHES, PATCHES + 2 * words[COUNT], 2):
         k, column = divmod(words[at] - tile.first * PANEL, PANEL)
         lane = column % LANES
         floor, weight = _in_lane(lane, words[column] << 16), _in_lane(lane, words[at + 1])
-        for row in range(tile.height if 0 <= k < tile.depth else 0):
+        for row in range(rows if 0 <= k < tile.depth else 0):
             sums = tile.sums + (row * PANEL + column - lane)
             x = load_everywhere(tile.rows + (row * tile.stride + k))
             store(sums, load(sums, LANES) - floor * x + weight * x, LANES)
 
 
 @pasted
-def multiply(tile: Tile, words: Pointer, head: int, spare: int, alone: bool) -> None:
-    """The first tile decodes the slab beside its own arithmetic. Unless it is `alone`, it keeps that."""
+def multiply(tile: Tile, words: Pointer, head: int, spare: int, only_tile: bool) -> None:
+    """The first rows decode the slab beside their own arithmetic, and keep that if others follow."""
     number, height, a, stride, first, depth, sums, ahead, step = tile
     if number:
         multiply_pairs(
             height, sums, PANEL, a, stride, pointer(spare, I32), 0, depth, first > 0, ahead, None, step
         )
         return
-    b, pace = (
-        (words, words + (head + first // STEPS * GROUP_WORDS), pointer(spare, I32)),
-        0 if alone else LANES,
-    )
-    multiply_codes(height, sums, PANEL, a, stride, b, pace, depth, first > 0, ahead, ahead + LINE, step)
-    _patch_sums(tile, words)
+    rows = min(height, WIDE_ROWS) if WIDE_ROWS < TILE_ROWS else height
+    alone, pairs = only_tile and rows == height, pointer(spare, I32)
+    b, pace = (words, words + (head + first // STEPS * GROUP_WORDS), pairs), 0 if alone else LANES
+    multiply_codes(rows, sums, PANEL, a, stride, b, pace, depth, first > 0, ahead, ahead + LINE, step)
+    _patch_sums(tile, rows, words)
     if not alone:
         _patch(pointer(spare, BFLOAT16), words, first, depth)
+    if rows < height:
+        sums, a = sums + rows * PANEL, a + rows * stride
+        multiply_pairs(height - rows, sums, PANEL, a, stride, pairs, 0, depth, first > 0, None, None, 0)
 
 
 @inlined

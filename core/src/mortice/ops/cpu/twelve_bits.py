@@ -12,7 +12,7 @@ from typing import Any
 
 from numba import types
 
-from mortice.plugin.simd import LANES, emit
+from mortice.plugin.simd import LANES, WIDE_ROWS, emit
 from mortice.plugin.simd.emit import FLOATS, I16, I32, I64, WORDS
 from mortice.plugin.simd.pointers import intrinsic
 from mortice.plugin.simd.tiles import PackedTile, multiplier
@@ -81,6 +81,8 @@ class _PairsTile(PackedTile):
 
 
 class _CodesTile(_PairsTile):
+    most_rows = WIDE_ROWS  # a half is decoded from the lines of both
+
     def add_products(self, sums: list[Any]) -> None:
         builder = self.builder
         floors, lines, out = (builder.extract_value(self.b, i) for i in range(3))

@@ -6,7 +6,7 @@ Everything compiles for any x86-64 or Arm processor, and uses the widest instruc
 from mortice.plugin.simd.claims import CLAIM_BYTES, claim, offer
 from mortice.plugin.simd.codes import load_field, load_masked_floats, look_up
 from mortice.plugin.simd.compiling import compiled, inlined, pasted
-from mortice.plugin.simd.host import LANES, PANEL, TILE_ROWS
+from mortice.plugin.simd.host import LANES, PANEL, TILE_ROWS, WIDE_ROWS
 from mortice.plugin.simd.kernels import Rows, threaded
 from mortice.plugin.simd.pointers import (
     BYTE,
@@ -55,6 +55,7 @@ __all__ = [
     "LOG2_E",
     "PANEL",
     "TILE_ROWS",
+    "WIDE_ROWS",
     "Element",
     "Pointer",
     "Rows",

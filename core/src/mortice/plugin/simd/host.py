@@ -21,5 +21,7 @@ LANES = 16
 """float32 numbers in a vector. LLVM splits a vector over several registers where they are narrower."""
 PANEL = 2 * LANES
 """Columns of a tile."""
-TILE_ROWS = 8 if "avx512f" in _features else 3 if not _x86 else 2 if "avx" in _features else 1
+WIDE_ROWS = 8 if "avx512f" in _features else 3 if not _x86 else 2 if "avx" in _features else 1
 """As many rows of sums as the registers hold beside the operands."""
+TILE_ROWS = 6 if "avx" in _features and "avx512f" not in _features else WIDE_ROWS
+"""A tile of more than `WIDE_ROWS` takes half a panel at a time, and so uses each operand more often."""

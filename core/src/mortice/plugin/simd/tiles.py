@@ -10,7 +10,7 @@ from numba.core import cgutils
 
 from mortice.plugin.simd import emit
 from mortice.plugin.simd.emit import BFLOAT16, FLOATS, HALF_WORDS, I16, I32, I64, WORDS
-from mortice.plugin.simd.host import LANES, PANEL, TILE_ROWS
+from mortice.plugin.simd.host import LANES, PANEL, TILE_ROWS, WIDE_ROWS
 from mortice.plugin.simd.pointers import intrinsic
 from mortice.plugin.simd.vectors import VECTOR
 
@@ -36,13 +36,21 @@ class Tile:
     accumulate: Any
 
     cache_level: ClassVar[int] = 1
+    most_rows: ClassVar[int] = TILE_ROWS
 
     def at(self, base: Any, row: Any, stride: Any, column: Any) -> Any:
         return self.builder.gep(base, [self.builder.add(self.builder.mul(row, stride), column)])
 
     def emit(self, rows: int) -> None:
+        streams = self.streams
+        for part in [slice(0, 2)] if rows <= WIDE_ROWS else [slice(0, 1), slice(1, 2)]:
+            self._part, self.streams = part, streams[part]
+            self._emit_columns(rows, (0, LANES)[part])
+        self.streams = streams
+
+    def _emit_columns(self, rows: int, columns: tuple[int, ...]) -> None:
         builder = self.builder
-        places = [self.at(self.c, I64(r), self.c_stride, I64(h * LANES)) for r in range(rows) for h in (0, 1)]
+        places = [self.at(self.c, I64(row), self.c_stride, I64(i)) for row in range(rows) for i in columns]
         sums = [cgutils.alloca_once(builder, FLOATS) for _ in places]
         for total in sums:
             builder.store(emit.constant(FLOATS, 0.0), total)
@@ -78,15 +86,15 @@ class Tile:
 
     def step(self, sums: list[Any], k: Any, halves: list[Any], alone: bool = False) -> None:
         """Add the products of step `k` and, in pairs, of `k + 1`. A step that is `alone` pairs with zero."""
-        builder = self.builder
-        for row, start in enumerate(self._rows):
+        builder, totals = self.builder, iter(sums)
+        for start in self._rows:
             place = builder.gep(start, [k])
             if alone:
                 scalar = builder.zext(emit.read(builder, place, I16), I32)
             else:
                 scalar = emit.read(builder, place, I32 if self.in_pairs else FLOATS.element)
             a = emit.splat(builder, scalar)
-            for total, b in zip(sums[2 * row : 2 * row + 2], halves, strict=True):
+            for b, total in zip(halves[self._part], totals, strict=False):
                 so_far = builder.load(total)
                 added = (
                     emit.dot_pairs(builder, so_far, b, a)
@@ -135,13 +143,13 @@ def multiplier(kind: type[Tile]) -> Any:
             tile = kind(builder, b, a.dtype == BFLOAT16, streams, step, *operands)
             done = builder.append_basic_block("tile.done")
             switch = builder.switch(arguments[0], done)
-            for count in range(1, TILE_ROWS + 1):
+            for count in range(1, kind.most_rows + 1):
                 block = builder.append_basic_block(f"tile.{count}")
                 switch.add_case(I64(count), block)
                 builder.position_at_end(block)
                 tile.emit(count)
                 builder.branch(done)
-            switch.set_weights([1] * TILE_ROWS + [TILE_ROWS])
+            switch.set_weights([1] * kind.most_rows + [kind.most_rows])
             builder.position_at_end(done)
 
         size = types.int64
