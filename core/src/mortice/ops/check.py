@@ -111,6 +111,7 @@ class _Check:
             ("8-bit", 8, in_order, None),
             ("reordered 4-bit", 4, shuffled, None),
             ("tabled 4-bit", 4, in_order, table),
+            ("byte-tabled 4-bit", 4, in_order, torch.linspace(-128, 127, 16) / 128),
         ):
             shape = OUTPUTS, int(groups.max()) + 1
             codes = torch.randint(2**bits, (OUTPUTS, size), generator=generator).byte()

@@ -135,11 +135,25 @@ def _patch_sums(tile: Tile, rows: int, words: Pointer) -> None:
             store(sums, load(sums, LANES) - floor * x + weight * x, LANES)
 
 
+@inlined
+def decode_slab(words: Pointer, head: int, first: int, depth: int, out: Pointer) -> None:
+    """To bfloat16 [depth / 2, PANEL, 2]."""
+    for k in range(0, depth, STEPS):
+        decode(out + k * PANEL, words + (head + (first + k) // STEPS * GROUP_WORDS), words)
+    _patch(out, words, first, depth)
+
+
 @pasted
 def multiply(tile: Tile, words: Pointer, head: int, spare: int, only_tile: bool) -> None:
-    """The first rows decode the slab beside their own arithmetic, and keep that if others follow."""
+    """The first rows decode the slab beside their own arithmetic, and keep that if others follow.
+
+    In narrow registers that is slower than decoding apart, unless memory is what the rows wait on.
+    """
     number, height, a, stride, first, depth, sums, ahead, step = tile
-    if number:
+    apart = WIDE_ROWS < TILE_ROWS and not only_tile
+    if apart and not number:
+        decode_slab(words, head, first, depth, pointer(spare, BFLOAT16))
+    if number or apart:
         multiply_pairs(
             height, sums, PANEL, a, stride, pointer(spare, I32), 0, depth, first > 0, ahead, None, step
         )
@@ -154,11 +168,3 @@ def multiply(tile: Tile, words: Pointer, head: int, spare: int, only_tile: bool)
     if rows < height:
         sums, a = sums + rows * PANEL, a + rows * stride
         multiply_pairs(height - rows, sums, PANEL, a, stride, pairs, 0, depth, first > 0, None, None, 0)
-
-
-@inlined
-def decode_panel(words: Pointer, head: int, depth: int, out: Pointer) -> None:
-    """To bfloat16 [depth / 2, PANEL, 2]."""
-    for k in range(0, depth, STEPS):
-        decode(out + k * PANEL, words + (head + k // STEPS * GROUP_WORDS), words)
-    _patch(out, words, 0, depth)

@@ -56,7 +56,7 @@ def embed(thread: int, threads: int, element: Element, operand: Element, scale: 
         number, column = divmod(pointer(job.x, I32)[i], PANEL)
         address, out = held.weight + number * held.panel_bytes, pointer(job.out, F32) + i * job.inputs
         if held.head:
-            compact.decode_panel(pointer(address, I32), held.head, held.depth, spare)
+            compact.decode_slab(pointer(address, I32), held.head, 0, held.depth, spare)
             _copy_column(out, spare, column, job.inputs, 2, scale)
         else:
             _copy_column(out, pointer(address, element), column, job.inputs, 4 // size_of(operand), scale)

@@ -9,6 +9,7 @@ from mortice.plugin.simd import (
     BYTE,
     PANEL,
     TILE_ROWS,
+    WIDE_ROWS,
     Element,
     Pointer,
     inlined,
@@ -124,6 +125,8 @@ def over_panels(place: Callable[..., None], multiply: Callable[..., None]) -> Ca
             for row in range(count):
                 place(job, form, element, top + row, rows + row * stride, depth, spare)
             tiles, left = -(-count // TILE_ROWS), end - number * panels
+            if WIDE_ROWS < TILE_ROWS and count <= 2 * WIDE_ROWS:
+                tiles = -(-count // WIDE_ROWS)  # by halves, so few rows would wait on their own sums
             own_slab, least, taller = slab if tiles > 1 else depth, count // tiles, count % tiles
             block = Block(rows, stride, own_slab, slab_bytes, top, tiles, least, taller, spare)
             for panel in range(max(first - number * panels, 0), min(left, panels)):

@@ -6,6 +6,8 @@ A few rows are multiplied by the codes as they are read. For more, each slab is 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from mortice.ops.cpu.linear import Job, blocking, finish, job_of, read_row
 from mortice.ops.cpu.panels import Block, Tile, multiply_tile, over_panels, place_row
 from mortice.ops.quantized import ZERO_MASK
@@ -14,6 +16,9 @@ from mortice.plugin.simd import (
     I32,
     LANES,
     PANEL,
+    PICKS_BYTES_FASTER,
+    TILE_ROWS,
+    WIDE_ROWS,
     Element,
     Pointer,
     Vector,
@@ -24,6 +29,7 @@ from mortice.plugin.simd import (
     load_field,
     load_masked_floats,
     look_up,
+    look_up_bytes,
     pasted,
     pointer,
     prefetch,
@@ -35,6 +41,8 @@ from mortice.plugin.simd import (
 
 FEW_ROWS = 3
 PREFETCH_WORDS = 1024
+BYTE_STEPS = 128
+"""Times this, the table of `int4` is signed bytes."""
 _panel_room = stack_floats(PANEL)
 
 
@@ -46,12 +54,16 @@ class Codes(NamedTuple):
     order: int
 
 
-def _decoders(bits: int, tabled: bool) -> tuple[Callable[..., Any], Callable[..., Any]]:
+def _decoders(
+    bits: int, tabled: bool, in_bytes: bool = False
+) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """The two loops over a panel, with the width of a code as a constant."""
-    per_word = 32 // bits
+    per_word, unit = 32 // bits, 2.0**-24 / BYTE_STEPS if in_bytes else 1.0
 
     @compiled
     def value(table: Vector, words: Pointer, place: int) -> Vector:
+        if in_bytes:
+            return look_up_bytes(table * BYTE_STEPS, words, place * bits)
         if tabled:
             return look_up(table, words, place * bits)
         return load_field(words, place * bits, 2**bits - 1)
@@ -72,21 +84,25 @@ def _decoders(bits: int, tabled: bool) -> tuple[Callable[..., Any], Callable[...
                 for place in range(0, per_word, 2):
                     a += value(table, words, place) * x[place]
                     b += value(table, words + LANES, place) * x[place]
-                    c += value(table, words, place + 1) * x[place + 1]
-                    d += value(table, words + LANES, place + 1) * x[place + 1]
+                    if WIDE_ROWS < TILE_ROWS:  # in narrow registers, four sums would spill
+                        a += value(table, words, place + 1) * x[place + 1]
+                        b += value(table, words + LANES, place + 1) * x[place + 1]
+                    else:
+                        c += value(table, words, place + 1) * x[place + 1]
+                        d += value(table, words + LANES, place + 1) * x[place + 1]
                 x = x + per_word
             left += (a + c - _zero(head) * totals[group]) * _scale(head)
             right += (b + d - _zero(head + LANES) * totals[group]) * _scale(head + LANES)
             words = words + PANEL
-        store(out, left, LANES)
-        store(out + LANES, right, LANES)
+        store(out, left * unit, LANES)
+        store(out + LANES, right * unit, LANES)
 
     @compiled
     def unpack(codes: Codes, table: Vector, words: Pointer, groups: int, out: Pointer) -> None:
         lines = codes.group // per_word
         for _ in range(groups):
             for column in range(0, PANEL, LANES):
-                scale = _scale(words + column)
+                scale = _scale(words + column) * unit
                 offset = _zero(words + column) * scale
                 for line in range(lines):
                     own = words + ((line + 1) * PANEL + column)
@@ -113,6 +129,7 @@ def _zero(head: Pointer) -> Vector:
 _multiply_4, _unpack_4 = _decoders(4, tabled=False)
 _multiply_8, _unpack_8 = _decoders(8, tabled=False)
 _multiply_table, _unpack_table = _decoders(4, tabled=True)
+_multiply_bytes, _unpack_bytes = _decoders(4, tabled=True, in_bytes=True)
 
 
 @compiled
@@ -135,6 +152,17 @@ def _table(codes: Codes) -> Vector:
 
 
 @compiled
+def _is_bytes(codes: Codes) -> bool:
+    if not codes.table:
+        return False
+    fits = True
+    for i in range(LANES):
+        level = pointer(codes.table, F32)[i] * BYTE_STEPS
+        fits &= (level == np.floor(level)) & (-128 <= level < 128)
+    return fits
+
+
+@compiled
 def _few_rows(thread: int, threads: int, job: Job, codes: Codes, element: Element) -> None:
     depth, table, sums = job.place.depth, _table(codes), _panel_room()
     _, stride, panels = blocking(job, depth + codes.groups)
@@ -152,7 +180,9 @@ def _few_rows(thread: int, threads: int, job: Job, codes: Codes, element: Elemen
         words = pointer(job.place.weight + panel * job.place.panel_bytes, I32)
         for row in range(job.rows):
             x = rows + row * stride
-            if codes.table:
+            if PICKS_BYTES_FASTER and _is_bytes(codes):
+                _multiply_bytes(codes, table, words, x, x + depth, sums)
+            elif codes.table:
                 _multiply_table(codes, table, words, x, x + depth, sums)
             elif codes.bits == 4:
                 _multiply_4(codes, table, words, x, x + depth, sums)
@@ -168,7 +198,9 @@ def _unpack_and_multiply(codes: Codes, block: Block, tile: Tile, address: int) -
             pointer(address, I32) + tile.first // codes.group * (1 + codes.group * codes.bits // 32) * PANEL
         )
         table, groups = _table(codes), tile.depth // codes.group
-        if codes.table:
+        if PICKS_BYTES_FASTER and _is_bytes(codes):
+            _unpack_bytes(codes, table, words, groups, block.spare)
+        elif codes.table:
             _unpack_table(codes, table, words, groups, block.spare)
         elif codes.bits == 4:
             _unpack_4(codes, table, words, groups, block.spare)

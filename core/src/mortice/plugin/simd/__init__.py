@@ -4,9 +4,9 @@ Everything compiles for any x86-64 or Arm processor, and uses the widest instruc
 """
 
 from mortice.plugin.simd.claims import CLAIM_BYTES, claim, offer
-from mortice.plugin.simd.codes import load_field, load_masked_floats, look_up
+from mortice.plugin.simd.codes import load_field, load_masked_floats, look_up, look_up_bytes
 from mortice.plugin.simd.compiling import compiled, inlined, pasted
-from mortice.plugin.simd.host import LANES, PANEL, TILE_ROWS, WIDE_ROWS
+from mortice.plugin.simd.host import LANES, PANEL, PICKS_BYTES_FASTER, TILE_ROWS, WIDE_ROWS
 from mortice.plugin.simd.kernels import Rows, threaded
 from mortice.plugin.simd.pointers import (
     BYTE,
@@ -54,6 +54,7 @@ __all__ = [
     "LANES",
     "LOG2_E",
     "PANEL",
+    "PICKS_BYTES_FASTER",
     "TILE_ROWS",
     "WIDE_ROWS",
     "Element",
@@ -76,6 +77,7 @@ __all__ = [
     "load_field",
     "load_masked_floats",
     "look_up",
+    "look_up_bytes",
     "maximum",
     "multiply",
     "multiply_packed",

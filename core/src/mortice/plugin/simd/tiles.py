@@ -45,10 +45,10 @@ class Tile:
         streams = self.streams
         for part in [slice(0, 2)] if rows <= WIDE_ROWS else [slice(0, 1), slice(1, 2)]:
             self._part, self.streams = part, streams[part]
-            self._emit_columns(rows, (0, LANES)[part])
+            self._emit_columns(rows, range(0, PANEL, LANES)[part])
         self.streams = streams
 
-    def _emit_columns(self, rows: int, columns: tuple[int, ...]) -> None:
+    def _emit_columns(self, rows: int, columns: range) -> None:
         builder = self.builder
         places = [self.at(self.c, I64(row), self.c_stride, I64(i)) for row in range(rows) for i in columns]
         sums = [cgutils.alloca_once(builder, FLOATS) for _ in places]
