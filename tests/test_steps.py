@@ -9,8 +9,9 @@ from llguidance import LLMatcher
 import tiny
 from inprocess import complete, engine_for, scored
 from mortice.engine.messages import Request, Vocabulary
+from mortice.engine.sequence import Sequence
 from mortice.engine.sharing import PrefixFinder
-from mortice.engine.speculation import Guesser
+from mortice.engine.speculation import Guesser, Speculator
 
 GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="not run: needs a GPU")
 ON_A_GPU = pytest.param("cuda", True, id="_on_a_gpu", marks=GPU)
@@ -78,6 +79,18 @@ def test_guesses_change_nothing(tmp_path, family, device, overlap):
     guesses = [(chunk.guess, chunk.sequence.tokens[chunk.start]) for step, _ in steps for chunk in step]
     assert {guess == token for guess, token in guesses if guess is not None} == {True, False}
     assert sum(guess is None for guess, _ in guesses) < 2 * 200
+
+
+def test_guesses_are_fewer_where_arithmetic_is_dearer(tiny_llama):
+    def guesses(dtype, flops_per_byte):
+        engine = engine_for(tiny_llama[0], dtype=dtype)
+        sequence = Sequence(Request(id=0, seed=0, prompt=[1, 2, 3] * 8, max_tokens=20), 0, None, None)
+        sequence.computed = sequence.length - 1
+        return len(Speculator.for_plan(engine.plan, flops_per_byte).guess([sequence]).get(sequence, []))
+
+    assert guesses("bfloat16", 12) > guesses("bfloat16", 3) > guesses("bfloat16", 0.5) == 0
+    # A CPU may read no more for float32 weights than for bfloat16 ones.
+    assert guesses("float32", 6) <= guesses("bfloat16", 6)
 
 
 def test_a_guesser_follows_the_longest_match_and_learns():

@@ -69,13 +69,14 @@ class Speculator:
     least_chance: float
 
     @classmethod
-    def for_plan(cls, plan: Plan) -> "Speculator":
-        on_cpu, sixteen_bits = plan.device.type == "cpu", plan.dtype != "float32"
-        flops_per_byte = (12 if plan.dtype == "bfloat16" else 6) if on_cpu else (100 if sixteen_bits else 15)
-        weight_size = plan.quantization.bits / 8 if plan.quantization else 2 if sixteen_bits else 4
-        row = 2 * plan.memory.weights / weight_size / flops_per_byte
+    def for_plan(cls, plan: Plan, flops_per_byte: float) -> "Speculator":
+        on_cpu, weights = plan.device.type == "cpu", plan.memory.weights
+        size = plan.quantization.bits / 8 if plan.quantization else 4 if plan.dtype == "float32" else 2
+        count = weights / size
+        # A CPU may hold float32 weights in far fewer bits, which makes a guess dearer beside them.
+        read = min(weights, 2 * count) if on_cpu else weights
         # On a GPU, a step with guesses also gives up its overlap with the next.
-        return cls(plan.memory.weights, row, plan.memory.bytes_per_token, 0.2 if on_cpu else 0.6)
+        return cls(read, 2 * count / flops_per_byte, plan.memory.bytes_per_token, 0.2 if on_cpu else 0.6)
 
     def guess(self, running: list[Sequence]) -> dict[Sequence, list[int]]:
         guesses = {}

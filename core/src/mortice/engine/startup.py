@@ -107,6 +107,6 @@ def build_engine(
         if gap > GRAPH_TOLERANCE:
             raise ProbeFailure(f"a replay's log-probabilities differ from the eager step's by {gap:.2g}")
     engine = make_engine(plan, registry.policies.choose(start.scheduler), runner, pages, start.prefix_cache)
-    engine.speculator = Speculator.for_plan(plan) if start.speculation else None
+    engine.speculator = Speculator.for_plan(plan, ops.flops_per_byte()) if start.speculation else None
     engine.prefixes = PrefixFinder.for_plan(plan) if context.groups[0].shares_prefixes else None
     return engine, Ready(length, cache_tokens)

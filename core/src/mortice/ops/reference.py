@@ -36,6 +36,10 @@ class TorchOps:
         self.dtype = dtype
         self.device = device
 
+    def flops_per_byte(self) -> float:
+        """About how much of a linear layer's arithmetic takes as long as one byte of its weights."""
+        return 3 if self.device == "cpu" else 15 if self.dtype == torch.float32 else 100
+
     def pack(
         self,
         weight: Tensor | Quantized,

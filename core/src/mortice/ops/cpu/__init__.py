@@ -13,6 +13,7 @@ from mortice.ops.reference import TorchOps
 from mortice.plugin import Activation
 from mortice.plugin.memory import lazy_zeros
 from mortice.plugin.simd import ELEMENTS, Rows, operand_dtype, thread_count
+from mortice.plugin.simd.host import FLOPS_PER_BYTE
 from mortice.plugin.simd.tape import in_python
 
 THREADED_TOKENS = 16
@@ -35,6 +36,9 @@ class CpuOps(TorchOps):
         self._form = self._element, ELEMENTS[operand_dtype(dtype)]
         self._shelf, self._scratch, self._scratch_bytes = Shelf(dtype), torch.empty(0), 0
         self._logits = torch.empty(0)
+
+    def flops_per_byte(self) -> float:
+        return FLOPS_PER_BYTE * 4 / operand_dtype(self.dtype).itemsize
 
     def _make_room(self, elements: int) -> None:
         if (needed := 4 * elements) > self._scratch_bytes:

@@ -18,6 +18,8 @@ PERMUTE_LANES = 16 if "avx512f" in _features else 8 if "avx2" in _features else 
 """How many float32 numbers one instruction can pick from."""
 PICKS_BYTES_FASTER = PERMUTE_LANES == 8
 """One instruction picks 32 bytes from 16, where 8 float32 numbers take three slow ones."""
+FLOPS_PER_BYTE = 6 if "avx512f" in _features else 3
+"""About how much float32 arithmetic takes as long as one byte from memory."""
 
 LANES = 16
 """float32 numbers in a vector. LLVM splits a vector over several registers where they are narrower."""
