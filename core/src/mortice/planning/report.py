@@ -83,7 +83,10 @@ def as_table(plan: Plan) -> Table:
             )
         for name, reasons in choice.rejected.items():
             row(f"  {name}", "rejected: " + "; ".join(reasons), "dim")
-    row("ops", _OPS[plan.ops] + (", with decode steps replayed from graphs" if plan.graphs else ""))
+    replayed = (
+        "steps replayed from a tape" if plan.device.type == "cpu" else "decode steps replayed from graphs"
+    )
+    row("ops", _OPS[plan.ops] + (f", with {replayed}" if plan.graphs else ""))
     cache = f"cache {gib(plan.cache_tokens * memory.bytes_per_token)} ({plan.cache_tokens:,} tokens)"
     row("memory", f"weights {gib(memory.weights)}, workspace {gib(memory.workspace)}, {cache}")
     if plan.max_model_len:
