@@ -25,9 +25,9 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Two workers share the cores, so their idle threads must not spin.
+# Two workers share the cores, so their idle threads must not spin. Files go in their own order, which ends on short ones.
 test: lint
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --quiet
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --quiet
 
 test-slow: install
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -m slow --quiet

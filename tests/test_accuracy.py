@@ -65,7 +65,7 @@ def serve(plugin, **settings):
     return LLM(MODEL, device="cpu", dtype="float32", attention_plugin=plugin, **settings)
 
 
-@pytest.mark.parametrize("plugin", ["numba", "sdpa"])
+@pytest.mark.parametrize("plugin", ["numba", pytest.param("sdpa", marks=pytest.mark.slow)])
 class TestGreedyFloat32:
     def test_alone_and_batched(self, plugin):
         with serve(plugin, prefix_cache=False, max_batch_tokens=4096) as llm:
