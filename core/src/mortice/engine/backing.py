@@ -7,8 +7,10 @@ from mortice.plugin.memory import prefer_huge_pages, reserve
 HUGE_PAGE, SMALL_PAGE = 2**21, 2**12
 READY_BYTES = 240 * 2**20
 """Taken at the start, at most, so that the first requests do not wait for it."""
-AHEAD_BYTES, BYTES_AT_A_TIME = 128 * 2**20, 2**19
-"""What an idle engine takes beyond what is in use, and how much of it before it looks for work again."""
+LEAST_AHEAD_BYTES, MOST_AHEAD_BYTES = 128 * 2**20, 2**30
+"""An idle engine takes as much again as has been used, within these, so that the next burst finds room."""
+BYTES_AT_A_TIME = 2**19
+"""How much of that it takes before it looks for work again."""
 
 
 class Backing:
@@ -42,7 +44,8 @@ class Backing:
     def take_ahead(self) -> bool:
         """Take a little more, and say whether there was any to take."""
         rows, start = len(self.rows), self._taken
-        if start >= min(self._used + AHEAD_BYTES // rows, self._stride):
+        ahead = min(max(LEAST_AHEAD_BYTES // rows, self._used), MOST_AHEAD_BYTES // rows)
+        if start >= min(self._used + ahead, self._stride):
             return False
         self._taken += -(-BYTES_AT_A_TIME // (rows * SMALL_PAGE)) * SMALL_PAGE
         # A plugin whose pages are not its outermost axis has keys here already.
