@@ -69,7 +69,7 @@ def test_cpu_linear_of_any_shape(dtype, rows, inputs, outputs):
     [
         pytest.param("x86-64", "", marks=pytest.mark.slow),
         ("haswell", "+avx,+avx2,+fma,+f16c"),
-        ("skylake-avx512", "+avx,+f16c,+avx512f,+avx512bw"),
+        pytest.param("skylake-avx512", "+avx,+f16c,+avx512f,+avx512bw", marks=pytest.mark.slow),
     ],
 )
 def test_older_processors(processor, features):

@@ -11,7 +11,7 @@ from mortice.ops.layers import Linear, Norm
 from mortice.ops.quantized import PANEL, Packing
 from mortice.ops.reference import CONTROLS
 from mortice.planning.quantization import GROUP_SIZES
-from triton_targets import FAMILIES, SHARED_BYTES, Launch
+from triton_targets import FAMILIES, SHARED_BYTES, Launch, cases
 
 PACKED_ROWS = (1, *(rows for rows, _, _ in gpu.PACKED_TILES), gpu.PACKED_TILES[-1][0] + 1)
 
@@ -57,7 +57,7 @@ def powers_of_two(first, last):
     return [2**n for n in range(first.bit_length() - 1, last.bit_length())]
 
 
-@pytest.mark.parametrize("capability", SHARED_BYTES)
+@pytest.mark.parametrize("capability", cases(SHARED_BYTES))
 def test_every_kernel_compiles_to_machine_code(capability):
     ops = Recording(capability)
     for rows in 1, 2, 70:
@@ -82,7 +82,7 @@ def test_every_kernel_compiles_to_machine_code(capability):
         assert not waits or ("st.global" not in before and "atom.global" not in before)
 
 
-@pytest.mark.parametrize("capability", FAMILIES)
+@pytest.mark.parametrize("capability", cases(FAMILIES))
 def test_every_tile_fits(capability):
     ops = Recording(capability)
     for inputs in powers_of_two(8, gpu.MAX_HELD_INPUTS):

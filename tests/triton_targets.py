@@ -3,9 +3,11 @@
 Triton checks a kernel against the card's memories only when it loads it, so that is done here.
 """
 
+from collections.abc import Iterable
 from typing import Any
 from unittest import mock
 
+import pytest
 import triton
 from triton._C.libtriton import ir, nvidia
 from triton.backends.compiler import GPUTarget
@@ -27,6 +29,12 @@ SHARED_BYTES = {
 FAMILIES = {75: (70, 75), 86: (80, 86, 89), 90: (90,), 100: (100,), 120: (120,)}
 """Cards for which Triton lays a kernel out alike, under the one with the least shared memory."""
 TENSOR_MEMORY_COLUMNS = 512
+QUICK = 75, 86, 90
+"""All the cards would take `make test` past its time."""
+
+
+def cases(capabilities: Iterable[int]) -> list[Any]:
+    return [pytest.param(one, marks=() if one in QUICK else pytest.mark.slow) for one in capabilities]
 
 
 class _AllocatedError(Exception):

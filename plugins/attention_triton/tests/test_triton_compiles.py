@@ -12,7 +12,7 @@ from mortice_attention_triton import CAPABILITIES
 from mortice_attention_triton.kernel import Launcher
 from mortice_attention_triton.program import attend
 from mortice_attention_triton.tiles import Card, decode_tile, prefill_tile
-from triton_targets import FAMILIES, SHARED_BYTES, Launch
+from triton_targets import FAMILIES, SHARED_BYTES, Launch, cases
 
 LIMITS = KernelLimits(device=Device("cpu", "CPU", 0), max_sequences=1, max_tokens=1, max_pages=1)
 HALF = AttentionSpec(
@@ -47,7 +47,7 @@ def choices(family, base):
 
 
 @pytest.mark.parametrize("base", [HALF, SINGLE], ids=lambda spec: spec.dtype)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", cases(FAMILIES))
 def test_every_tile_fits(family, base):
     for tile, (spec, capability) in choices(family, base).items():
         code = launch(spec, capability, tile).allocate()
@@ -63,7 +63,7 @@ def test_a_family_s_cards_get_the_same_layouts(family):
     assert len(codes) == 1
 
 
-@pytest.mark.parametrize("capability", SHARED_BYTES)
+@pytest.mark.parametrize("capability", cases(SHARED_BYTES))
 def test_every_feature_compiles_to_machine_code(capability):
     dtype = "bfloat16" if capability >= 80 else "float16"
     cache = "float8_e4m3fn" if capability >= 89 else dtype
