@@ -87,7 +87,7 @@ class TestGreedyFloat32:
             assert llm._frontend.supervisor.preemptions >= 5
 
 
-@pytest.mark.parametrize("plugin", ["numba", "sdpa"])
+@pytest.mark.parametrize("plugin", ["numba", pytest.param("sdpa", marks=pytest.mark.slow)])
 def test_bfloat16_is_as_close_to_float32_as_transformers(plugin):
     params = SamplingParams(max_tokens=24, seed=0, ignore_eos=True, logprobs=0, prompt_logprobs=0)
     with LLM(MODEL, device="cpu", dtype="bfloat16", attention_plugin=plugin) as llm:

@@ -138,6 +138,7 @@ def test_a_kill_during_a_restart_blames_nobody(tmp_path, windowed):
         assert "Trying again" in server.log
 
 
+@pytest.mark.slow
 def test_restarts_are_bounded(tmp_path, windowed):
     with serving(tmp_path, windowed[0], "--attention-plugin", "sdpa", "--no-tuned-ops") as server:
         for count in range(1, 10):

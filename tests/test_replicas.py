@@ -36,6 +36,7 @@ def is_loopback(ip):
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
+@pytest.mark.slow
 def test_two_replicas_serve_and_go_on_when_one_is_killed(tmp_path):
     model = tiny.make(tmp_path, max_position_embeddings=50_000)
     flags = "--replicas=2", "--attention-plugin=sdpa", "--no-tuned-ops", "--kv-cache-tokens=50000"
