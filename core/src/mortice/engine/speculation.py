@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from mortice.engine.sequence import Sequence
 from mortice.planning.plan import Plan
+from mortice.plugin import DTYPE_BYTES
 
 MAX_GUESSES = 15
 MATCH_LENGTHS = (1, 2, 3, 4, 8, 16)
@@ -71,7 +72,7 @@ class Speculator:
     @classmethod
     def for_plan(cls, plan: Plan, flops_per_byte: float) -> "Speculator":
         on_cpu, weights = plan.device.type == "cpu", plan.memory.weights
-        size = plan.quantization.bits / 8 if plan.quantization else 4 if plan.dtype == "float32" else 2
+        size = plan.quantization.bits / 8 if plan.quantization else DTYPE_BYTES[plan.dtype]
         count = weights / size
         # A CPU may hold float32 weights in far fewer bits, which makes a guess dearer beside them.
         read = min(weights, 2 * count) if on_cpu else weights
